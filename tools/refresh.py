@@ -2,6 +2,8 @@
 
 With no arguments it refreshes every lesson. A run that fails, or that leaves anything in its
 outputs which a reader should not meet, is reported and the notebook stays as it was.
+
+What the book's toggles show goes to the folder outcomes/ beside the notebook. Commit both.
 """
 
 import argparse
@@ -15,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import nbformat
+import outcomes
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
@@ -28,7 +31,8 @@ METADATA = {
     "language_info": {"name": "python"},
 }
 LOCAL_PATH = re.compile(r"/(?:root|home|work|tmp|opt|Users|var/folders)/[\w.-]+|\b[A-Z]:\\Users\\")
-ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=>)")
+BASE64 = re.compile(r"base64,[\w+/=]+")
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6,}(?=>|&gt;)")
 
 
 def execute(notebook: NotebookNode) -> None:
@@ -43,7 +47,7 @@ def execute(notebook: NotebookNode) -> None:
         for lesson in ROOT.glob("notebooks/*.ipynb"):  # Results link to lessons that lie near.
             Path(folder, lesson.name).touch()
         settings = {"GRADCLINIC_STATIC": "1", "IPYTHONDIR": str(Path(folder, ".ipython"))}
-        settings |= {"PYTHONHASHSEED": "0", "JPY_SESSION_NAME": ""}
+        settings |= {"PYTHONHASHSEED": "0", "JPY_SESSION_NAME": "", "GRADCLINIC_OUTCOMES": "1"}
         client.execute(cwd=folder, env=os.environ | settings)
 
 
@@ -62,6 +66,8 @@ def tidy(notebook: NotebookNode) -> None:
                 output.metadata.pop("image/png", None)
             if "text/plain" in data:
                 data["text/plain"] = ADDRESS.sub("", data["text/plain"])
+            shown = data.get(outcomes.OUTCOMES, {}).get("outcomes", {})
+            shown.update({key: ADDRESS.sub("", markup) for key, markup in shown.items()})
             if "text" in output:
                 output.text = ADDRESS.sub("", output.text)
 
@@ -76,7 +82,7 @@ def faults(notebook: NotebookNode) -> Iterator[str]:
         for output in cell.outputs:
             data = output.get("data", {})
             texts = [output.get("text", ""), *(v for k, v in data.items() if k.startswith("text/"))]
-            text = re.sub(r"base64,[\w+/=]+", "", "\n".join(texts))
+            text = BASE64.sub("", "\n".join(texts))
             if output.output_type == "error":
                 yield f"code cell {number} stores an error: {output.ename}: {output.evalue}"
             if output.get("name") == "stderr":
@@ -85,6 +91,12 @@ def faults(notebook: NotebookNode) -> Iterator[str]:
                 yield f"code cell {number} stores a widget, which cannot be drawn without a kernel"
             if path := LOCAL_PATH.search(text):
                 yield f"code cell {number} shows a local path: {path.group()}"
+
+
+def faults_in_outcomes(playgrounds: list[outcomes.Playground]) -> Iterator[str]:
+    for playground in playgrounds:
+        if path := LOCAL_PATH.search(BASE64.sub("", "\n".join(playground["pieces"]))):
+            yield f"an outcome of code cell {playground['cell']} shows a local path: {path.group()}"
 
 
 def refresh(path: Path) -> list[str]:
@@ -99,10 +111,12 @@ def refresh(path: Path) -> list[str]:
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
         return [re.sub(r"\x1b\[[\d;]*m", "", str(error))]
     tidy(notebook)
-    if problems := list(faults(notebook)):
+    playgrounds, pictures = outcomes.take_from(notebook)
+    if problems := [*faults(notebook), *faults_in_outcomes(playgrounds)]:
         return problems
     if path.read_bytes() != before:
         return ["it was edited while it ran"]
+    outcomes.save(path, notebook, playgrounds, pictures)
     draft = path.with_suffix(".tmp")  # An interrupt must not leave half a notebook.
     draft.write_text(nbformat.writes(notebook) + "\n", encoding="utf-8", newline="\n")
     draft.replace(path)
@@ -115,7 +129,8 @@ def main() -> int:
     failed = False
     for path in parser.parse_args().notebooks or sorted((ROOT / "notebooks").glob("*.ipynb")):
         problems = refresh(path)
-        print(f"{path.name}: {'NOT saved' if problems else 'saved'}", *problems, sep="\n  ")
+        result = "NOT saved" if problems else f"saved, with {outcomes.folder_of(path)}"
+        print(f"{path.name}: {result}", *problems, sep="\n  ")
         failed |= bool(problems)
     return int(failed)
 

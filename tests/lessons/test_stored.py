@@ -3,6 +3,7 @@
 import ast
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import nbformat
@@ -12,6 +13,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from gradclinic.course.exercises import exercises_of
 
 ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT / "tools"))
 faults = runpy.run_path(str(ROOT / "tools/refresh.py"))["faults"]
 pytestmark = pytest.mark.parametrize(
     "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem

@@ -1,4 +1,5 @@
 import runpy
+import sys
 from pathlib import Path
 
 import nbformat
@@ -6,6 +7,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT / "tools"))
 tool = runpy.run_path(str(ROOT / "tools/refresh.py"))
 
 PICTURE = """

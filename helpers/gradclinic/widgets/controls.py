@@ -7,7 +7,7 @@ from typing import Any
 
 from gradclinic.widgets.isolation import default_settings
 from gradclinic.widgets.outcome import Outcome
-from gradclinic.widgets.static import StaticView
+from gradclinic.widgets.static import BookView, StaticView
 from gradclinic.widgets.toggles import TextBox, Toggle, choice
 from gradclinic.widgets.turns import my_turn
 
@@ -47,7 +47,8 @@ class Controls:
         from IPython.display import display
 
         if os.environ.get("GRADCLINIC_STATIC") == "1":
-            display(StaticView(self.run, list(self.toggles.values())))
+            view = BookView if os.environ.get("GRADCLINIC_OUTCOMES") == "1" else StaticView
+            display(view(self.run, list(self.toggles.values())))
         else:
             from gradclinic.widgets.shell import Shell
 
