@@ -15,6 +15,8 @@ import torch
 
 import gradclinic
 from gradclinic import cli, course
+from gradclinic.cli import editions
+from gradclinic.cli.lessons import shipped_lessons
 
 COMMANDS = ["", "lab", "lessons", "run", "explain", "doctor"]
 FAULTY_SCRIPT = """
@@ -98,6 +100,13 @@ def lessons():
     }
 
 
+def add_edition(version, notebooks):
+    """Let later releases recognise an unedited copy of these lessons."""
+    releases = json.loads(editions.RELEASES.read_bytes())
+    releases[version] = {n.name: " ".join(editions.fingerprint(n.read_bytes())) for n in notebooks}
+    editions.RELEASES.write_text(json.dumps(releases, indent=1) + "\n")
+
+
 def is_promised(label, text):
     """A returned object's member is public only if the manual or a lesson uses it.
 
@@ -121,6 +130,7 @@ def record(folder):
     folder.mkdir()  # Refuses to rewrite an earlier release.
     for name, text in files.items():
         (folder / f"{name}.json").write_text(text + "\n")
+    add_edition(folder.name, shipped_lessons())
 
 
 if __name__ == "__main__":

@@ -4,10 +4,20 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from gradclinic.cli.editions import Copy, judge_copy, released
 from gradclinic.cli.refusal import Refusal
+from gradclinic.cli.whole_file import create
 
 PACKAGE = Path(__file__).parents[1]
 FIRST_LESSON = "00_start_here.ipynb"
+# None says "delete": even an unedited copy holds the learner's outputs.
+FRESH = "For a fresh copy, rename it and run this again."
+REMARKS = {
+    Copy.EDITED: "Kept your {}. " + FRESH,
+    Copy.OLDER: "{} is an older version, with no edits.",
+    Copy.OLDER_AND_EDITED: "Kept your {}. It is an older version, with your edits.",
+    Copy.DAMAGED: "{} is damaged: it is not a whole notebook. " + FRESH,
+}
 
 
 def shipped_lessons() -> list[Path]:
@@ -18,20 +28,28 @@ def shipped_lessons() -> list[Path]:
     raise Refusal("this installation holds no lessons. Install it again from a wheel or a clone.")
 
 
-def copy_lessons(folder: Path) -> None:
-    lessons, added = shipped_lessons(), 0
+def make_folder(folder: Path) -> None:
     if folder.is_file():
         raise Refusal(f"{folder} is a file. Name a folder for the lessons.")
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def copy_lessons(folder: Path) -> None:
+    lessons, added, found = shipped_lessons(), 0, set()
+    make_folder(folder)
     for lesson in lessons:
-        copy, content = folder / lesson.name, lesson.read_bytes()
-        try:
-            with copy.open("xb") as file:  # "x" refuses to replace anything.
-                file.write(content)
+        path, content = folder / lesson.name, lesson.read_bytes()
+        if create(path, content):
             added += 1
-        except FileExistsError:
-            if not copy.is_file() or copy.read_bytes() != content:
-                print(f"Kept your {lesson.name}. For a fresh copy, rename it and run this again.")
+            continue
+        copy = Copy.EDITED  # A folder or a broken link of that name is the learner's doing.
+        if path.is_file():
+            copy = judge_copy(path.read_bytes(), content, released(lesson.name))
+        if copy is not Copy.CURRENT:
+            print(REMARKS[copy].format(lesson.name))
+        found.add(copy)
+    if found & {Copy.OLDER, Copy.OLDER_AND_EDITED}:
+        print("For the newer lessons, move the older ones to another folder and run this again.")
     print(f"{len(lessons)} lessons in {folder}, {added} of them new.", flush=True)
 
 
