@@ -18,6 +18,7 @@ from gradclinic.widgets.static import OUTCOMES
 
 INDEX = "outcomes.json"
 PNG = re.compile(r'(?<=<img src=")data:image/png;base64,([\w+/=]+)"')
+PICTURE = re.compile(r'(?<=<img src=")\w+\.webp')
 # Outcomes share most of their findings and tables, and steppers their script.
 PIECE_START = re.compile(r"(?=<div|<pre|<table|<img| onload=)")
 

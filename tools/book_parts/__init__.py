@@ -1,0 +1,1 @@
+"""What tools/book.py builds the site with."""

@@ -1,0 +1,25 @@
+"""Sphinx's settings."""
+
+project = html_title = "gradclinic"
+extensions = ["myst_nb", "book_parts.lesson_pages"]
+root_doc = "README"
+include_patterns = ["README.md", "notebooks/*.ipynb", "docs/*.md"]
+highlight_language = "none"
+smartquotes = False  # An error's message must read, and be found, as torch prints it.
+
+myst_heading_anchors = 3
+nb_execution_mode = "off"
+nb_number_source_lines = True
+
+html_theme = "sphinx_book_theme"
+html_theme_options = {
+    "footer_content_items": [],
+    "navbar_persistent": [],
+    "use_fullscreen_button": False,
+}
+html_static_path = ["static"]
+html_css_files = ["book.css", "cells.css", "playgrounds.css", "pictures.css"]
+html_js_files = [
+    (f"{script}.js", {"defer": "defer"})
+    for script in ("contents", "citations", "pictures", "playgrounds")  # The last uses the others.
+]
