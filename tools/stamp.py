@@ -52,14 +52,23 @@ def first_cell(address: str, lesson: str = "") -> str:
     return cell + ADD_NVIDIA if lesson == NEEDS_NVIDIA else cell
 
 
+def book_address(address: str) -> str:
+    """Where GitHub Pages serves what .github/workflows/book.yml publishes."""
+    owner, name = address.split("/")[-2:]
+    host = f"{owner.lower()}.github.io"
+    return f"https://{host}/" if name.lower() == host else f"https://{host}/{name}/"
+
+
 def badges(address: str) -> str:
     if not address:
         return "\n"
     name = address.removeprefix("https://github.com/")
     binder = f"https://mybinder.org/v2/gh/{name}/HEAD?urlpath=lab/tree/{FIRST_LESSON}"
     colab = f"https://colab.research.google.com/github/{name}/blob/main/{FIRST_LESSON}"
+    book = book_address(address)
     return (
-        f"\n[![Open on Binder](https://mybinder.org/badge_logo.svg)]({binder})\n"
+        f"\n[![Read the book](https://img.shields.io/badge/read-the%20book-0072B2)]({book})\n"
+        f"[![Open on Binder](https://mybinder.org/badge_logo.svg)]({binder})\n"
         f"[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]({colab})\n"
     )
 

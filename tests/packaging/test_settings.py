@@ -1,6 +1,7 @@
 """The files that describe an environment must agree, and the address must be stamped everywhere."""
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -66,7 +67,7 @@ def test_the_repository_is_stamped():
 @pytest.fixture
 def copy(tmp_path):
     for folder in ("notebooks", "tools"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("outcomes"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (tmp_path / "README.md").write_text("# Title\n<!-- badges -->\n<!-- /badges -->\nMore\n")
     assert run_stamp(tmp_path, "").returncode == 0
@@ -88,12 +89,29 @@ def test_an_address_reaches_every_lesson_and_can_be_taken_out_again(copy):
     assert run_stamp(copy).stdout == "", "The address is now the setting, so nothing changes."
     readme = (copy / "README.md").read_text()
     assert "mybinder.org/v2/gh/OWNER/NAME/HEAD?urlpath=lab/tree/notebooks/00_start" in readme
+    assert "](https://owner.github.io/NAME/)" in readme
     assert "/github/OWNER/NAME/blob/main/notebooks/00_start_here.ipynb" in readme
     for path in copy.glob("notebooks/*.ipynb"):
         cells = [c for c in json.loads(path.read_bytes())["cells"] if c["cell_type"] == "code"]
         assert f'"git+{ADDRESS}"' in "".join(cells[0]["source"])
     run_stamp(copy, "")
     assert contents(copy) == before
+
+
+def test_an_owners_own_site_has_the_book_at_its_root():
+    assert stamp["book_address"]("https://github.com/Me/Me.github.io") == "https://me.github.io/"
+
+
+@pytest.mark.parametrize("address", ["", ADDRESS])
+def test_the_book_is_published_only_from_the_stamped_address(copy, address):
+    run_stamp(copy, address)
+    jobs = environment(".github/workflows/book.yml")["jobs"]
+    (step,) = [step for step in jobs["address"]["steps"] if "run" in step]
+    env = os.environ | {"GITHUB_OUTPUT": str(copy / "output")}
+    subprocess.run([sys.executable, "-c", step["run"]], cwd=copy, env=env, check=True)
+    assert (copy / "output").read_text() == f"repository={address}\n"
+    assert jobs["build"]["if"].startswith("needs.address.outputs.repository == format(")
+    assert jobs["publish"]["needs"] == "build"
 
 
 @pytest.mark.parametrize("address", ["OWNER/NAME", f'{ADDRESS}"; print(1)', f"{ADDRESS}/tree/main"])
