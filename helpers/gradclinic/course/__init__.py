@@ -16,6 +16,7 @@ from gradclinic.course.fat_binary import (
 from gradclinic.course.gpu import SimulatedGPU, on_real_gpu
 from gradclinic.course.machine import this_machine
 from gradclinic.course.models import autoencoder_and_critic, small_unet, unet_inputs
+from gradclinic.course.practice_cases.case import practice
 from gradclinic.course.precision import draw_float_formats, draw_gradient_sizes
 from gradclinic.course.progress_bar import progress
 from gradclinic.course.ranks import on_ranks
@@ -56,6 +57,7 @@ __all__ = [
     "on_ranks",
     "on_real_gpu",
     "picture",
+    "practice",
     "predict",
     "progress",
     "replay_cache_bug",

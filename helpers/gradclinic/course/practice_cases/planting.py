@@ -1,0 +1,116 @@
+"""From a seed to a script: a host program, with faults and one healthy decoy edited into it."""
+
+import hashlib
+import textwrap
+import tomllib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+HERE = Path(__file__).parent
+HOSTS = ("classifier", "vae", "gan", "recurrent", "diffusion")
+SAME_LINE = "<line>"
+
+
+@dataclass(frozen=True)
+class Edit:
+    at: str
+    broken: str = SAME_LINE
+    healthy: str = SAME_LINE
+    both: str | None = None
+
+    def text(self, is_broken: bool) -> str:
+        return self.both or (self.broken if is_broken else self.healthy)
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """One entry of faults.toml, which describes the fields."""
+
+    name: str
+    lesson: int
+    kind: str
+    symptom: str
+    probe: str
+    blame: str
+    why: str
+    edits: list[Edit]
+    hosts: Collection[str] = HOSTS
+    rounds: bool = False
+
+    def places_in(self, host: str) -> dict[int, Edit]:
+        """Its edits by the index of their line, or nothing if it does not fit this host."""
+        places = {
+            index: edit
+            for edit in self.edits
+            for index, line in enumerate(lines_of(host))
+            if line.lstrip().startswith(edit.at)
+        }
+        return places if host in self.hosts and list(places.values()) == self.edits else {}
+
+
+@cache
+def all_faults() -> list[Fault]:
+    entries = tomllib.loads((HERE / "faults.toml").read_text("utf-8"))["fault"]
+    return [Fault(**entry | {"edits": [Edit(**e) for e in entry["edits"]]}) for entry in entries]
+
+
+@cache
+def lines_of(host: str) -> list[str]:
+    return (HERE / f"hosts/{host}.py").read_text("utf-8").splitlines()
+
+
+@dataclass(frozen=True)
+class Planting:
+    host: str
+    faults: tuple[Fault, ...]
+    decoys: tuple[Fault, ...] = ()  # Always in healthy form, so that a checkpoint is no clue.
+
+    @property
+    def steps_per_batch(self) -> int:
+        return sum(line.endswith(".step()") for line in lines_of(self.host))
+
+    @property
+    def precision(self) -> str:
+        return "16 bits" if any(f.rounds for f in (*self.faults, *self.decoys)) else "float32"
+
+    def script(self, broken: Collection[Fault]) -> str:
+        """The script with these of its faults, and the others repaired."""
+        lines = [line + "\n" for line in lines_of(self.host)]
+        for fault in (*self.faults, *self.decoys):
+            for index, edit in fault.places_in(self.host).items():
+                code = lines[index].strip()
+                text = edit.text(fault in broken).replace(SAME_LINE, code)
+                margin = lines[index].partition(code)[0]
+                lines[index] = textwrap.indent(f"{text}\n", margin) if text else ""
+        return "".join(lines)
+
+
+def plant(seed: str, count: int, lessons: Collection[int]) -> Planting:
+    def draw(*names: object) -> bytes:  # Unlike `random`, a hash is the same in every Python.
+        return hashlib.sha256(" ".join(map(str, [*names, seed])).encode()).digest()
+
+    taught = [fault for fault in all_faults() if fault.lesson in lessons]
+    taught.sort(key=lambda fault: draw(fault.name))
+    spare = [fault for fault in taught if any(e.text(False) != SAME_LINE for e in fault.edits)]
+    spare.sort(key=lambda fault: draw("decoy", fault.name))
+    for host in sorted(HOSTS, key=draw):
+        if len(faults := compatible(taught, host)[:count]) == count:
+            decoys = compatible([*faults, *spare], host)[count : count + 1]
+            return Planting(host, tuple(faults), tuple(decoys))
+    raise ValueError(
+        f"Lessons {sorted(lessons)} do not have {count} faults that fit one script."
+        " Ask for fewer faults, or for more lessons."
+    )
+
+
+def compatible(faults: Iterable[Fault], host: str) -> list[Fault]:
+    """Those that fit the host, without any that needs a line which an earlier one has taken."""
+    chosen: list[Fault] = []
+    taken: set[int] = set()
+    for fault in faults:
+        if (places := fault.places_in(host)) and taken.isdisjoint(places):
+            chosen.append(fault)
+            taken.update(places)
+    return chosen
