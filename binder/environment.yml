@@ -17,6 +17,7 @@ dependencies:
   - python-graphviz
   - ipywidgets>=7.7
   - jupyterlab>=4
+  - nbgrader>=0.9.5
   - nbmake
   - psutil
   - setuptools

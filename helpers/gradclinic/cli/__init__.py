@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from gradclinic.cli.assignments import write_assignments
 from gradclinic.cli.explain import explain_file
 from gradclinic.cli.lessons import copy_lessons, open_lab
 from gradclinic.cli.refusal import Refusal
@@ -30,8 +31,11 @@ def parser() -> argparse.ArgumentParser:
     )
     lab.add_argument("options", metavar="OPTION", nargs="...", help="passed on to JupyterLab")
 
-    lessons = command("lessons", "Put the lessons in a folder. Nothing is overwritten.", "DIR")
+    lessons = command(
+        "lessons", "Put the lessons in a folder. Nothing is overwritten.", "DIR [--nbgrader]"
+    )
     lessons.add_argument("folder", metavar="DIR", help="made if it does not exist")
+    lessons.add_argument("--nbgrader", action="store_true", help="as assignments to be marked")
 
     run = command(
         "run",
@@ -64,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return explain_file(options.file)
             case "lab":
                 open_lab(Path(options.folder), options.options)
+            case "lessons" if options.nbgrader:
+                write_assignments(Path(options.folder))
             case "lessons":
                 copy_lessons(Path(options.folder))
             case "doctor":

@@ -41,7 +41,10 @@ def released(name: str) -> list[list[str]]:
     return [lessons[name].split() for lessons in releases if name in lessons]
 
 
-def judge_copy(copy: bytes, current: bytes, editions: list[list[str]]) -> Copy:
+def judge_copy(path: Path, current: bytes, editions: list[list[str]]) -> Copy:
+    if not path.is_file():  # A folder or a broken link of that name is the learner's doing.
+        return Copy.EDITED
+    copy = path.read_bytes()
     try:
         theirs = fingerprint(copy)
     except (ValueError, KeyError, TypeError):

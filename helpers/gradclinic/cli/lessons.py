@@ -42,9 +42,7 @@ def copy_lessons(folder: Path) -> None:
         if create(path, content):
             added += 1
             continue
-        copy = Copy.EDITED  # A folder or a broken link of that name is the learner's doing.
-        if path.is_file():
-            copy = judge_copy(path.read_bytes(), content, released(lesson.name))
+        copy = judge_copy(path, content, released(lesson.name))
         if copy is not Copy.CURRENT:
             print(REMARKS[copy].format(lesson.name))
         found.add(copy)
