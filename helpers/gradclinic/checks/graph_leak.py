@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -34,15 +33,20 @@ STEPS, BACKWARDS, PASSES = "steps", "backward passes", "forward passes"
 _MODULE_CALL = nn.Module.__call__.__code__
 
 
-@dataclass
+@dataclass(slots=True)
 class Rounds:
-    unit: str
+    unit: str  # Empty for a layer of some model, whose passes are not counted.
     starts: deque[int] = field(default_factory=lambda: deque(maxlen=MAX_ROUNDS))
     count: int = 0  # For passes, those that are complete.
     look_at: int = MIN_LINKS
     backwards: int = -1  # how many had run when the count began
 
-    def is_due_after(self, time: int) -> bool:
+    def is_due_after(self, time: int, backwards: int = -1) -> bool:
+        """Passes count from the last backward. The bar stays up, so that an unrolled loop is walked
+        only in its first step."""
+        if self.backwards != backwards:
+            self.backwards, self.count = backwards, -1
+            self.starts.clear()
         self.starts.append(time)
         self.count += 1
         if self.count < self.look_at:
@@ -54,6 +58,7 @@ class Rounds:
 @dataclass
 class Sighting:
     pile: Pile
+    size: int  # bytes in tensors that its nodes hold, each for one round alone
     unit: str
     step: int
     forward: Site | None
@@ -74,34 +79,27 @@ class GraphLeak(Check):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         self.rounds: dict[Hashable, Rounds] = {}
-        self.passes: WeakKeyDictionary[Part, dict[bool, Rounds]] = WeakKeyDictionary()
+        self.passes: dict[tuple[Part, bool], Rounds] = {}  # for each module and mode
         self.backwards = 0  # those that filled .grad
         self.seen: dict[tuple[Site, str], Sighting] = {}
         self.wanted: set[Site] = set()  # lines whose piles a backward came for
 
     def module_called(self, module: nn.Module, part: Part) -> None:
         if part.leaves and torch.is_grad_enabled() and self.record.backward is None:
-            modes = self.passes.get(part) or self.passes.setdefault(part, {})
-            rounds = modes.get(module.training) or modes.setdefault(module.training, Rounds(PASSES))
-            if self._count_pass(rounds):
+            key = part, part.is_training
+            rounds = self.passes.get(key) or self.passes.setdefault(key, Rounds(PASSES))
+            if rounds.unit and rounds.is_due_after(self.record.time, self.backwards):
                 if sum(frame.f_code is _MODULE_CALL for frame in frames()) > 1:
-                    rounds.look_at, rounds.unit = 1 << 62, ""  # It is a layer of some model.
+                    rounds.unit = ""
                 else:
-                    self._look(rounds, self.record.sites.here())
+                    self.record.safely(self._look, rounds, self.record.sites.here())
 
     def after_op(self, call: Call) -> None:
         """A program with no modules still computes a loss at each pass."""
         if call.stamp and not self.passes and self.record.backward is None:
             rounds = self.rounds.setdefault(call.site, Rounds(PASSES))
-            if self._count_pass(rounds):
+            if rounds.is_due_after(self.record.time, self.backwards):
                 self._look(rounds)
-
-    def _count_pass(self, rounds: Rounds) -> bool:
-        """Since the last backward. The bar stays up, so an unrolled loop is walked only once."""
-        if rounds.backwards != self.backwards:
-            rounds.backwards, rounds.count = self.backwards, -1
-            rounds.starts.clear()
-        return rounds.is_due_after(self.record.time)
 
     def after_backward(self, backward: Backward) -> None:
         if backward.accumulates and backward.outer is None:
@@ -118,22 +116,23 @@ class GraphLeak(Check):
             self._look(rounds)
 
     def closing(self) -> None:
-        passes = [rounds for modes in self.passes.values() for rounds in modes.values()]
-        every = [each for each in [*self.rounds.values(), *passes] if len(each.starts) >= MIN_LINKS]
+        counted = [*self.rounds.values(), *self.passes.values()]
+        every = [each for each in counted if len(each.starts) >= MIN_LINKS]
         for unit in STEPS, BACKWARDS, PASSES:
             if same := [each for each in every if each.unit == unit]:
                 self._look(max(same, key=lambda each: each.starts[-1]))
 
     def _look(self, rounds: Rounds, forward: Site | None = None) -> None:
-        record = self.record
         self._excuse()
-        for pile in piles(record, list(rounds.starts), self.wanted):
+        for pile, measure in piles(self.record, list(rounds.starts), self.wanted):
             key = (pile.site.own_line, rounds.unit)
             before = self.seen.get(key)
-            is_news = before is None or pile.rounds > before.pile.rounds
-            if is_news and (pile.size or rounds.unit != PASSES):
+            if before is not None and pile.rounds <= before.pile.rounds:
+                continue
+            if (size := measure()) or rounds.unit != PASSES:
                 self.seen[key] = Sighting(
                     pile,
+                    size,
                     rounds.unit,
                     before.step if before else self.step,
                     forward or (before and before.forward) or self._forward_call(pile),
@@ -149,7 +148,7 @@ class GraphLeak(Check):
         lines = {first.own_line, first.caller} if first else set()
         callers = [
             p.model.learning_at
-            for p in self.passes
+            for p, _ in self.passes
             if p.learning_at and p.learning_at.own_line in lines
         ]
         return next(filter(None, callers), first)
@@ -160,7 +159,7 @@ class GraphLeak(Check):
     def findings(self, error: str) -> Iterator[Finding]:
         self._excuse()
         told: set[Stamp] = set()
-        for (line, unit), each in sorted(self.seen.items(), key=lambda item: -item[1].pile.size):
+        for (line, unit), each in sorted(self.seen.items(), key=lambda item: -item[1].size):
             # Another error may have come before the backward that they were waiting for.
             is_cut_short = error and not messages.is_out_of_memory(error) and unit == PASSES
             is_accumulation = unit == BACKWARDS and self.record.steps
@@ -182,9 +181,9 @@ class GraphLeak(Check):
     def _describe(self, seen: Sighting, error: str) -> Finding:
         pile, (keeper, how) = seen.pile, self._keeper(seen)
         summary = f"The graphs of at least {pile.rounds:,} {seen.unit} were alive at once"
-        if pile.size:
-            each = format_size(pile.size / pile.rounds)
-            summary += f", holding {format_size(pile.size)} of tensors: about {each} each."
+        if seen.size:
+            each = format_size(seen.size / pile.rounds)
+            summary += f", holding {format_size(seen.size)} of tensors: about {each} each."
         else:
             summary += (
                 f". They hold no saved tensors, only {pile.nodes:,} nodes in the host's memory, so "
@@ -205,8 +204,8 @@ class GraphLeak(Check):
             no_help = "model.eval(), " + no_help
         elif seen.retained:
             fix = "detach() what one step hands to the next or keeps, then drop any retain_graph."
-        ran_out = bool(pile.size) and messages.is_out_of_memory(error)
-        is_certain = ran_out or pile.size and seen.has_grown and seen.unit == STEPS
+        ran_out = bool(seen.size) and messages.is_out_of_memory(error)
+        is_certain = ran_out or seen.size and seen.has_grown and seen.unit == STEPS
         return self.finding(
             keeper or seen.forward or pile.site,
             summary,

@@ -67,7 +67,7 @@ class Saved:
 def held_by(node: Node) -> list[tuple[str, Tensor | None, bool]]:
     """Each slot's name, its tensor if we can read one, and whether autograd checks it."""
     held = [
-        (name, slot.data if isinstance(slot.data, Tensor) else None, slot.unpack_hook is None)
+        (name, data if isinstance(data := slot.data, Tensor) else None, slot.unpack_hook is None)
         for name, slot in autograd.saved_slots(node)
     ]
     if isinstance(node, torch.autograd.function.FunctionCtx):
