@@ -66,7 +66,8 @@ def test_a_devices_error_reaches_the_program(waits, monkeypatch, runs_backward):
     assert modes.function_modes() == []
 
 
-def test_autocast_on_mps_counts_as_autocast():
+def test_autocast_on_mps_counts_as_autocast(monkeypatch):
+    monkeypatch.setattr(modes, "HAS_MPS", True)
     torch.set_autocast_enabled("mps", True)
     try:
         assert modes.any_autocast_enabled()

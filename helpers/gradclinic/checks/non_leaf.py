@@ -49,7 +49,7 @@ class NonLeaf(Check):
         self.question = None
 
     def before_backward(self, backward: Backward) -> None:
-        for node, stamp in backward.stamps.items():
+        for node, stamp in backward.notable.items():
             if not stamp.takes_parameter or not stamp.has_one_input or stamp.site is None:
                 continue
             for child in children_of(node):

@@ -454,7 +454,7 @@ class Probe:
         self.first: Birth | None = None
         self._hooked: set[Node] = set()
         hook_all = not all(map(values.is_on_host, backward.losses))
-        for node, stamp in backward.stamps.items():
+        for node, stamp in (backward.stamps if hook_all else backward.notable).items():
             is_safe = stamp.traits & (SAFE_IN_FLOAT32 | Trait.AVERAGES) and not stamp.is_half
             if hook_all or not is_safe or check.has_births and stamp in check.births:
                 self._hook(node)

@@ -23,23 +23,26 @@ below_autograd: Callable[[], AbstractContextManager[Any]] = torch._C._AutoDispat
 any_dispatch_mode: Callable[[], int] = torch._C._len_torch_dispatch_stack
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_are_modes_enabled = torch._C._is_torch_function_mode_enabled
 _mode_count, _mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+HAS_MPS = torch.backends.mps.is_built()
 
 
 def any_autocast_enabled() -> bool:
-    return _is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # "Any" omits MPS.
+    """Torch's "any" omits MPS, and asking by a device's name is slow."""
+    return _is_any_autocast_enabled() or HAS_MPS and torch.is_autocast_enabled("mps")
 
 
 def function_modes() -> list[TorchFunctionMode]:
     """This thread's active function modes, outermost first."""
-    if not torch._C._is_torch_function_mode_enabled():
-        return []
-    return list(map(_mode_at, range(_mode_count())))
+    count = _mode_count() if _are_modes_enabled() else 0
+    return [_mode_at(0)] if count == 1 else list(map(_mode_at, range(count)))
 
 
 def insert_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
     """Put a mode on the stack, below the innermost `depth` others."""
-    count = min(depth, torch._C._len_torch_function_stack())
+    count = min(depth, _mode_count())
     above = [torch._C._pop_torch_function_stack() for _ in range(count)]
     for each in [mode, *reversed(above)]:
         torch._C._push_on_torch_function_stack(each)
@@ -47,7 +50,7 @@ def insert_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take a mode off the stack. Returns how many lay above it, or None if it was not there."""
-    stack = torch.overrides._get_current_function_mode_stack()
+    stack = list(map(_mode_at, range(_mode_count())))
     if mode not in stack:
         return None
     above = stack[stack.index(mode) + 1 :]
@@ -60,7 +63,7 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 
 def is_transforming() -> bool:
     """Inside torch.func or a TorchScript trace, where looking at a tensor would disturb it."""
-    return torch._C._are_functorch_transforms_active() or is_tracing()
+    return _are_transforms_active() or is_tracing()
 
 
 def current_scale(scaler: Any) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradclinic.internals import tensors
-from gradclinic.internals.autograd import LEAF_NODE, Node, sequence_number
+from gradclinic.internals.autograd import LEAF_NODE, Node, next_sequence_number, sequence_number
 from gradclinic.watching.arrivals import Arrival, arrivals
 from gradclinic.watching.calls import tensors_in
 from gradclinic.watching.cuts import Behind, Cut, How, Lineage, join
@@ -51,8 +51,10 @@ class Backward:
             given = set(map(id, self.wanted))
             leaves = [node for node, leaf in self.leaves.items() if id(leaf) in given]
             self._keep_only_paths_to(_nodes_of(wanted) + leaves)
-        self.traits = 0  # of all its operations together
-        for stamp in self.stamps.values():
+        # Most nodes are from routine calls, which leave nothing for a check to look at.
+        self.notable = {node: stamp for node, stamp in self.stamps.items() if not stamp.is_routine}
+        self.traits = 0  # of those nodes together
+        for stamp in self.notable.values():
             self.traits |= stamp.traits
         self.reached = record.leaves.bits(self.leaves.values())
         if self.traits & Trait.FLAT:
@@ -84,7 +86,7 @@ class Backward:
     @cached_property
     def arrivals(self) -> list[Arrival]:
         record = self._record
-        return list(arrivals(record.graph, record.leaves, self.roots, self.stamps, self.leaves))
+        return list(arrivals(record.graph, record.leaves, self.roots, self.notable, self.leaves))
 
     @cached_property
     def times(self) -> set[int]:
@@ -110,19 +112,18 @@ class Backward:
         ]
 
     def succeeded(self, result: Any) -> None:
-        record = self._record
+        record, time, site = self._record, self.time, self.site
         for _, saved in self.known_saves():
             if not self.retains_graph:
                 saved.release()
             if saved.slot != PRESUMED:
                 _, _, memory, version, _ = saved.moment
-                record.timeline.moments.append(
-                    Moment(self.time, "read", memory, version, self.site)
-                )
+                record.timeline.moments.append(Moment(time, "read", memory, version, site))
+        freed_by = None if self.retains_graph else site
         for stamp in self.stamps.values():
-            stamp.last_run, stamp.run_by = self.time, self.site
-            if not self.retains_graph and stamp.freed_by is None:
-                stamp.freed_by = self.site
+            stamp.last_run, stamp.run_by = time, site
+            if stamp.freed_by is None:
+                stamp.freed_by = freed_by
         record.leaves.reached |= self.reached
         if self.outer is not None:  # As for a reentrant checkpoint.
             self.outer.reached |= self.reached
@@ -141,10 +142,10 @@ class Backward:
         record = self._record
         if self.creates_graph:
             made = self.gradients or tensors_in(leaf.grad for leaf in self.leaves.values())
-            record.saves.postpone(made := [each for each in made if each.grad_fn is not None])
-            stamp = Stamp(
-                self.time, self.site, "backward", Trait.ANY | Trait.OPAQUE, self.first_node
-            )
+            traits, end = Trait.ANY | Trait.OPAQUE, next_sequence_number()
+            stamp = Stamp(self.time, self.site, "backward", traits, self.first_node, end)
+            made = [each for each in made if each.grad_fn is not None]
+            record.saves.postpone_call(made, ())
             for gradient in made:
                 gradient.grad_fn.metadata.setdefault(record.graph.key, stamp)  # type: ignore[union-attr]
         elif self.gradients and not self.is_batched and self.outer is None:

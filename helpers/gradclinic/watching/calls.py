@@ -34,7 +34,7 @@ class Call:
         site: Site,
         first_node: int | None = None,
     ) -> None:
-        self.name, self.traits = operation
+        self.name, self.traits = operation.name, operation.traits
         self.args, self.kwargs, self.site = args, kwargs, site
         self.first_node = next_sequence_number() if first_node is None else first_node
         self.numbers: list[float] = []  # the arguments that are floats

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradclinic.internals.autograd import hides_its_saves, version, view_base
+from gradclinic.internals.autograd import hides_its_saves, next_sequence_number, version, view_base
 from gradclinic.watching import values
 from gradclinic.watching.calls import Call, tensors_in
 from gradclinic.watching.cuts import hidden_by, join
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 NEEDS_PREPARING = Trait.OPAQUE | Trait.SHARES | Trait.DETACHES | Trait.LOOKS_UP
 _UNUSUAL = Trait.ESCAPES | Trait.SETS_REQUIRES_GRAD | Trait.SETS_GRAD | Trait.ATTRIBUTE
 _UNUSUAL |= Trait.CONSTRUCTS | Trait.OVERWRITES
+_INT = {int}
 
 
 def prepare(record: Record, call: Call) -> None:
@@ -37,7 +38,7 @@ def prepare(record: Record, call: Call) -> None:
         call.constants = [tensor for tensor in call.sources if not tensor.requires_grad]
         for target in call.written:
             if target.requires_grad:  # Its graph may be from before the watch.
-                record.saves.postpone((target,))
+                record.saves.postpone(target)
             _before_write(record, call, target)
     elif call.traits & Trait.SHARES:
         record.saves.expose(call.inputs[0], call.site)
@@ -87,29 +88,32 @@ def note_routine(
     tell no listener."""
     if not record.allows_routine or type(returned) is not Tensor or record.memories.any_shared:
         return False
-    stamp, data = Stamp(record.time, site, *operation, first_node), None
+    takes_parameter, data = False, None
     for each in args:
-        if type(each) is Parameter:
-            stamp.takes_parameter = True
-        elif type(each) is Tensor:
+        sort = type(each)
+        if sort is Parameter:
+            takes_parameter = True
+        elif sort is Tensor:
             if not each.requires_grad:
                 if data is not None or not record.tracer.is_plain_data(each):
                     return False
                 data = each
-        elif each is not None and type(each) is not int:
+        elif sort is tuple:  # Such as a stride. Data given to a convolution is checked there.
+            if data is not None or not _INT.issuperset(map(type, each)):
+                return False
+        elif each is not None and sort is not int:
             return False
-    if (stamp.takes_parameter or data is not None) and not stamp.has_weights:
+    traits, end = operation.traits, next_sequence_number()
+    has_weights = takes_parameter and traits & Trait.LAYER
+    if (takes_parameter or data is not None) and not has_weights:
         return False
-    if (
-        stamp.end_node == first_node
-        or returned.dtype is torch.float16
-        or not values.is_on_host(returned)
-    ):
+    if end == first_node or returned.dtype is torch.float16 or not values.is_on_host(returned):
         return False
+    stamp = Stamp(record.time, site, operation.name, traits, first_node, end, takes_parameter, True)
     if data is not None:
         record.unheard_data.append((stamp, weakref.ref(data), weakref.ref(view_base(data))))
     record.graph.attach(stamp, returned.grad_fn)
-    record.saves.postpone((returned,))
+    record.saves.postpone(returned)
     return True
 
 
@@ -163,7 +167,7 @@ def _note_results(
         record.tracer.note_entries(call, stamp, live[-1])
         if links:
             stamp.links = links
-        record.saves.postpone(live, call.inputs)
+        record.saves.postpone_call(live, call.inputs)
         if links and hides_its_saves(nodes[0]):
             record.saves.presume(nodes[0], stamp, call.inputs)
 
@@ -246,6 +250,6 @@ def note_function(record: Record, call: Call, returned: Any) -> None:
         # A reentrant checkpoint reaches weights that are not among its inputs.
         stamp.hidden_leaves = hidden_by(join([record.tracer.of(tensor) for tensor in live]))
         record.tracer.note_entries(call, stamp, live[-1])
-        record.saves.postpone(live, call.inputs)
+        record.saves.postpone_call(live, call.inputs)
     for handler in record.after_op_handlers(call.traits):
         record.safely(handler, call)

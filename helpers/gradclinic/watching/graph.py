@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -28,28 +29,30 @@ if TYPE_CHECKING:
     from gradclinic.watching.record import Record
     from gradclinic.watching.saves import Saved
 
-NO_NODES = 1 << 64  # as a first node
 GUARDED_SHARE = 1 / 16  # Chosen at random, so that no long path misses them all.
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Stamp:
     """One call that made nodes. It lives in their metadata, and dies with them."""
 
-    is_half = False  # It took or gave float16.
-    takes_parameter = has_one_input = False
+    time: int
+    site: Site | None  # None if its nodes were made out of our sight
+    name: str
+    traits: int
+    first_node: int  # by their numbers
+    end_node: int
+    takes_parameter: bool = False
+    is_routine: bool = False  # No listener heard of it, so the next four fields stay as they are.
+    has_one_input: bool = False
+    is_half: bool = False  # It took or gave float16.
     entries: Sequence[Entry] = ()  # its constant inputs that once had history
-    hidden_leaves = 0  # weights that a custom Function used without taking them as inputs
+    hidden_leaves: int = 0  # weights that a custom Function used without taking them as inputs
     saves: dict[int, list[Saved]] | None = None  # by node number, once someone has needed them
     links: dict[Memory, WriteLink] | None = None  # the ends of the writes before its own
-    last_run = 0  # the time of the last backward through it
+    last_run: int = 0  # the time of the last backward through it
     run_by: Site | None = None
     freed_by: Site | None = None
-
-    def __init__(self, time: int, site: Site | None, name: str, traits: int, first: int) -> None:
-        self.time = time
-        self.site = site  # None if its nodes were made out of our sight
-        self.name, self.traits = name, traits
-        self.first_node, self.end_node = first, next_sequence_number()
 
     @property
     def has_weights(self) -> bool:
@@ -64,7 +67,8 @@ class Graph:
         self._chance = Random(0).random
 
     def stamp(self, call: Call, nodes: list[Node], result: Tensor) -> Stamp:
-        stamp = Stamp(self._record.time, call.site, call.name, call.traits, call.first_node)
+        time, end = self._record.time, next_sequence_number()
+        stamp = Stamp(time, call.site, call.name, call.traits, call.first_node, end)
         if Parameter in map(type, call.inputs):
             stamp.takes_parameter, stamp.has_one_input = True, len(call.inputs) == 1
         if result.dtype is torch.float16 or call.inputs and call.inputs[0].dtype is torch.float16:
@@ -81,13 +85,17 @@ class Graph:
 
     def stamp_of(self, node: Node, user: Stamp | None = None) -> Stamp:
         """`user` is the stamp of a node that leads to this one."""
-        if user is not None and user.first_node <= sequence_number(node) < user.end_node:
+        if (
+            user is not None
+            and user.end_node - user.first_node > 1
+            and user.first_node <= sequence_number(node) < user.end_node
+        ):
             if user.traits & Trait.OPAQUE:  # It may have made any number of nodes.
                 guard_release(node)
             return user
         stamp = node.metadata.get(self.key)
         if stamp is None:
-            stamp = node.metadata[self.key] = Stamp(0, None, node.name(), Trait.ANY, NO_NODES)
+            stamp = node.metadata[self.key] = Stamp(0, None, node.name(), Trait.ANY, 0, 0)
             guard_release(node)
         return stamp
 

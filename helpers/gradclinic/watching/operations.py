@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import lru_cache
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 
 
 class Trait:
@@ -125,7 +126,8 @@ _NOT_ROUTINE = Trait.IN_PLACE | Trait.DETACHES | Trait.BORROWS_FIRST | Trait.MOD
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
-class Operation(NamedTuple):
+@dataclass(slots=True, frozen=True)
+class Operation:
     name: str
     traits: int = Trait.ANY
 

@@ -63,20 +63,20 @@ class Recorder(patches.Observer):
         except TypeError:  # It cannot be hashed.
             operation = Operation(type(func).__name__, Trait.ANY | Trait.OPAQUE)
         try:
-            if operation.traits & Trait.IGNORED and not is_tracing():  # A trace warns of these.
+            record, traits = self.record, operation.traits
+            if traits & Trait.IGNORED and not is_tracing():  # A trace warns of these.
                 return func(*args, **kwargs)
             caller = real_caller(sys._getframe(1))
             relay = self.relays.standing_in_for(caller)
-            if not self.record.is_open:
+            if not record.is_open:
                 return relay(func, args, kwargs)
             if is_transforming():
-                self.record.cannot_see("What ran inside torch.func or a TorchScript trace.")
+                record.cannot_see("What ran inside torch.func or a TorchScript trace.")
                 return relay(func, args, kwargs)
-            if operation.traits & Trait.SPECIAL:
+            if traits & Trait.SPECIAL:
                 return self._run_special(operation, relay, func, args, kwargs, caller)
-            site = self.record.sites.here(caller)
-            is_routine = operation.traits & Trait.ROUTINE and not kwargs and not self.record.runs
-            if is_routine and not any_autocast_enabled():
+            site = record.sites.here(caller)
+            if traits & Trait.ROUTINE and not (kwargs or record.runs or any_autocast_enabled()):
                 return self._run_routine(operation, site, relay, func, args)
             return self._run(Call(operation, args, kwargs, site), relay, func, args)
         except BaseException as error:

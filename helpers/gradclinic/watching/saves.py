@@ -82,15 +82,19 @@ class Saves:
         self._postponed: list[weakref.ref[Tensor]] = []
         self._earlier: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def postpone(self, results: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> None:
-        self._postponed += map(weakref.ref, results)
+    def postpone(self, result: Tensor) -> None:
+        self._postponed.append(weakref.ref(result))
+        if len(self._postponed) > MAX_POSTPONED:
+            self.catch_up()
+
+    def postpone_call(self, results: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
+        for result in results:
+            self.postpone(result)
         memories = self._record.memories
-        if inputs and memories.any_exposed:  # NumPy writes unannounced, so these cannot wait.
+        if memories.any_exposed:  # NumPy writes unannounced, so these cannot wait.
             for tensor in inputs:
                 if (memory := memories.known(tensor)) and memory.is_exposed:
                     self.catch_up()
-        if len(self._postponed) > MAX_POSTPONED:
-            self.catch_up()
 
     def catch_up(self) -> None:
         if self._postponed:

@@ -8,7 +8,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import CodeType, FrameType
@@ -83,7 +83,7 @@ class Sites:
     def __init__(self) -> None:
         self.fallback: Site | None = None  # for a device's thread, which runs none of their code
         # Hashing code is slow, so a key has ids, and its value keeps those ids taken.
-        self._known: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+        self._known: dict[Hashable, tuple[Site, list[CodeType]]] = {}
         self._callers_of_code: dict[CodeType, set[Site | None]] = {}
         self._callers_of_line: dict[Site, set[Site | None]] = {}
 
@@ -98,25 +98,30 @@ class Sites:
             if library is None and owner == LIBRARY and code.co_name not in _DECORATORS:
                 library = frame
             frame = frame.f_back
-        if frame is None:
+        else:
             return self.fallback or Site(*(_line_of(library) if library else ("<unknown>", 0)))
-        function, caller = frame, frame.f_back
+        inner, function, caller = frame, code, frame.f_back
         # A comprehension, or a lambda that is called at once, is part of the line that holds it.
-        while caller and function.f_code.co_name[0] == "<" and _is_one_line(function, caller):
-            function, caller = caller, caller.f_back
-        if not function.f_code.co_flags & CO_OPTIMIZED:
+        while function.co_name[0] == "<" and caller and _is_one_line(inner, caller):
+            inner, function, caller = caller, caller.f_code, caller.f_back
+        if not function.co_flags & CO_OPTIMIZED:
             caller = None
-        while caller is not None and _owners[caller.f_code.co_filename] != USER:
+        while caller is not None and _owners[(outer := caller.f_code).co_filename] != USER:
             caller = caller.f_back
-        key: tuple[int, ...] = (id(code), frame.f_lasti)
-        key += (id(library.f_code), library.f_lasti) if library else (0, 0)
-        key += (id(caller.f_code), caller.f_lasti) if caller else (0, 0)
+        key = (
+            id(code),
+            frame.f_lasti,
+            library and id(library.f_code),
+            library and library.f_lasti,
+            caller and id(outer),
+            caller and caller.f_lasti,
+        )
         found = self._known.get(key)
         return found[0] if found else self._add(key, frame, library, caller)
 
     def _add(
         self,
-        key: tuple[int, ...],
+        key: Hashable,
         frame: FrameType,
         library: FrameType | None,
         caller: FrameType | None,
