@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gradclinic.watching.graph import Stamp
     from gradclinic.watching.saves import Saved
 
+_IGNORES_FIRST = Trait.BORROWS_FIRST | Trait.OVERWRITES
+
 
 class Call:
     results: Sequence[Tensor] = ()  # the tensors that it made, then those that it wrote
@@ -34,22 +36,21 @@ class Call:
         site: Site,
         first_node: int | None = None,
     ) -> None:
-        self.name, self.traits = operation.name, operation.traits
+        self.name = operation.name
+        self.traits = traits = operation.traits
         self.args, self.kwargs, self.site = args, kwargs, site
         self.first_node = next_sequence_number() if first_node is None else first_node
         self.numbers: list[float] = []  # the arguments that are floats
         self.inputs = tensors_in((*args, *kwargs.values()) if kwargs else args, self.numbers)
-        if self.traits & Trait.IN_PLACE or kwargs.get("inplace") is True:
+        if traits & Trait.IN_PLACE or kwargs.get("inplace") is True:
             self.written = tensors_in(args[:1] or list(kwargs.values())[:1])
         elif "out" in kwargs:
             self.written = tensors_in([kwargs["out"]])
-
-    @property
-    def sources(self) -> list[Tensor]:
-        """The inputs whose values matter."""
-        if self.traits & (Trait.BORROWS_FIRST | Trait.OVERWRITES):
-            return self.inputs[len(self.written) or 1 :]
-        return self.inputs[:1] if self.traits & Trait.BORROWS_REST else self.inputs
+        self.sources = self.inputs  # those whose values matter
+        if traits & _IGNORES_FIRST:
+            self.sources = self.inputs[len(self.written) or 1 :]
+        elif traits & Trait.BORROWS_REST:
+            self.sources = self.inputs[:1]
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -65,6 +66,8 @@ def tensors_in(
             found.append(value)
         elif value is None or sort is int or sort is bool or sort is slice:
             continue
+        elif sort is float and numbers is not None:
+            numbers.append(value)
         elif isinstance(value, (list, tuple)):
             # A long list of numbers is data: looking through it would cost as much as the call.
             if depth and value and not (len(value) > 64 and isinstance(value[0], (int, float))):

@@ -51,7 +51,8 @@ def _before_write(record: Record, call: Call, target: Tensor) -> None:
         call.written = ()
         return
     memory = record.memories.of(target)
-    if memory.saves or not call.endangered:
+    record.saves.catch_up()
+    if memory.saves:
         call.endangered = [*call.endangered, *record.saves.before_write(target, memory)]
     leaf = memory.leaf_at(int(target.storage_offset())) if memory.leaves else None
     if leaf and (weight := leaf.tensor()) is not None:
@@ -144,6 +145,8 @@ def _new_tensors(call: Call, returned: Any) -> list[Tensor]:
             if tensor is returned:
                 return []
         return [returned]
+    if returned is None:
+        return []
     given = set(map(id, call.inputs))
     return [tensor for tensor in tensors_in((returned,)) if id(tensor) not in given]
 

@@ -66,6 +66,7 @@ class Tracer:
         self._record = record
         self.switch = Switch(None)
         self.flow = Flow()
+        self._has_marked = False  # Until something is cut, no mark needs clearing.
         self.escapes: deque[Escape] = deque(maxlen=MAX_ESCAPES)
 
     def of(self, tensor: Tensor) -> Lineage:
@@ -78,7 +79,9 @@ class Tracer:
         return NO_LINEAGE if type(tensor) is Parameter else next(reversed(memory.lineages.values()))
 
     def mark(self, tensor: Tensor, lineage: Lineage) -> None:
-        memories = self._record.memories
+        if not (lineage or self._has_marked):
+            return
+        self._has_marked, memories = True, self._record.memories
         memory = memories.of(tensor) if lineage else memories.known(tensor)
         if memory is None or not (lineage or memory.lineages):
             return
@@ -104,17 +107,15 @@ class Tracer:
 
     def is_plain_data(self, tensor: Tensor) -> bool:
         """It never had history, and nothing outside torch can write to it."""
-        memory = self._record.memories.known(tensor)
-        if memory is not None:
-            return not (memory.lineages or memory.is_exposed)
         storage = storage_of(tensor)
+        if (memory := self._record.memories.at(storage)) is not None:
+            return not (memory.lineages or memory.is_exposed)
         return storage is not None and storage.resizable() and not self.escapes
 
     def _of_input(self, tensor: Tensor, site: Site) -> Lineage:
-        memories = self._record.memories
-        if memories.known(tensor) is not None:
-            return self.of(tensor)
-        storage = storage_of(tensor)
+        memories, storage = self._record.memories, storage_of(tensor)
+        if (memory := memories.at(storage)) is not None:
+            return self.of(tensor) if memory.lineages else NO_LINEAGE
         if storage is None or not self.escapes and storage.resizable():
             return NO_LINEAGE
         memories.of(tensor)  # We never saw it being made, as by from_numpy.

@@ -93,7 +93,9 @@ class Memories:
         self.any_shared = False  # The same, counting only what may belong to a tensor with history.
 
     def known(self, tensor: Tensor) -> Memory | None:
-        storage = storage_of(tensor)
+        return self.at(storage_of(tensor))
+
+    def at(self, storage: torch.UntypedStorage | None) -> Memory | None:
         return None if storage is None else self._known.get(storage)
 
     def of(self, tensor: Tensor) -> Memory:

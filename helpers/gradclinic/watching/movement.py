@@ -67,7 +67,8 @@ class Movement(Listener):
         self._started |= leaf.bit
         with values.unseen():
             sample = values.sample(weight, rows)
-            checksum = _checksum(weight) if rows is None and sample is not None else None
+            is_partial = rows is None and sample is not None and sample.numel() < weight.numel()
+            checksum = _checksum(weight) if is_partial else None
             self._starts[leaf] = None if sample is None else Start(sample, checksum, rows)
 
     def _at_the_end(self, pairs: list[tuple[Tensor, Leaf]]) -> None:
@@ -75,22 +76,18 @@ class Movement(Listener):
             self._record.safely(self._measure, pairs)
 
     def _measure(self, pairs: Iterable[tuple[Tensor | None, Leaf]]) -> None:
-        for weight, leaf in pairs:
-            start = self._starts.get(leaf)
-            with values.unseen():
-                now = None if weight is None or start is None else values.sample(weight, start.rows)
-                if (
-                    weight is None
-                    or start is None
-                    or now is None
-                    or now.shape != start.sample.shape
-                ):
+        with values.unseen():
+            for weight, leaf in pairs:
+                if weight is None or (start := self._starts.get(leaf)) is None:
                     continue
-                has_moved = not torch.equal(now.to(start.sample), start.sample)
-                if not has_moved and start.checksum is not None and now.dtype == start.sample.dtype:
+                then, now = start.sample, values.sample(weight, start.rows)
+                if now is None or now.shape != then.shape:
+                    continue
+                is_same_type, now = now.dtype == then.dtype, now.to(then)
+                has_moved = not torch.equal(now, then)
+                if not has_moved and start.checksum is not None and is_same_type:
                     has_moved = int(start.checksum) != int(_checksum(weight))
-                change = now.to(start.sample) - start.sample
-                self._distances[leaf] = Distance(has_moved, _rms(change), _rms(start.sample))
+                self._distances[leaf] = Distance(has_moved, _rms(now - then), _rms(then))
 
     def distances(self) -> dict[Leaf, Distance]:
         """Weights whose values cannot be read, or that died unmeasured, are left out."""
@@ -118,4 +115,5 @@ def _checksum(weight: Tensor) -> Tensor:
 
 
 def _rms(sample: Tensor) -> float:
-    return torch.linalg.vector_norm(sample.abs().float()).item() / math.sqrt(len(sample))
+    sizes = sample if sample.dtype is torch.float32 else sample.abs().float()
+    return torch.linalg.vector_norm(sizes).item() / math.sqrt(sample.numel())

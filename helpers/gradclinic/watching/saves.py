@@ -169,9 +169,12 @@ class Saves:
             saved.fingerprint = saved.window and fingerprint(tensor, saved.window)
         return saves
 
-    def note_write(self, memory: Memory, write: Write) -> None:
-        memory.end_of_writes().next = memory.last_link = WriteLink(write)
+    def note_write(self, memory: Memory, write: Write) -> WriteLink:
+        """Returns where the memory's chain of writes ended before."""
+        end = memory.end_of_writes()
+        end.next = memory.last_link = WriteLink(write)
         self._record.timeline.moments.append(written(memory, write))
+        return end
 
     def note_writes(self, call: Call, versions: list[int]) -> dict[Memory, WriteLink]:
         """Record what the call wrote, declared or not. Returns where each chain ended before."""
@@ -179,15 +182,15 @@ class Saves:
         record, declared = self._record, set(map(id, call.written))
         ends: dict[Memory, WriteLink] = {}
         changed = []
-        for tensor, before in zip(call.inputs, versions, strict=True):
-            after = version(tensor)
+        for index, tensor in enumerate(call.inputs):
+            before, after = versions[index], version(tensor)
             if after != before or id(tensor) in declared:
                 changed.append(tensor)
                 if (memory := record.memories.of(tensor)) not in ends:
-                    ends[memory] = memory.end_of_writes()
-                    is_counted = after != before and id(view_base(tensor)) not in memory.uncounted
+                    is_alias = memory.uncounted and id(view_base(tensor)) in memory.uncounted
+                    is_counted = after != before and not is_alias
                     write = Write(record.time, call.site, call.name, before, after, is_counted)
-                    self.note_write(memory, write)
+                    ends[memory] = self.note_write(memory, write)
         call.written = call.written or changed
         return ends
 

@@ -95,7 +95,12 @@ def is_surely_finite(tensor: Tensor) -> bool:
     """The quick test, for a tensor that torch has just used. If it says no, ask Readings."""
     if tensor.dtype not in FLOATS:
         return True
-    return _is_at_hand(tensor) and cmath.isfinite(tensor.data.sum().item())
+    return _is_at_hand(tensor) and _has_finite_sum(tensor.data)
+
+
+def _has_finite_sum(values: Tensor) -> bool:
+    """The sum is quick and takes no memory, but it can overflow where no element does."""
+    return cmath.isfinite(values.sum().item())
 
 
 def _is_at_hand(tensor: Tensor) -> bool:
@@ -108,8 +113,7 @@ def is_surely_bad(tensor: Tensor) -> bool:
         values = plain(tensor) if tensor.dtype in FLOATS else None
         if values is None or not is_on_host(values):
             return False
-        # The sum is quick and takes no memory, but it can overflow where no element does.
-        return not values.sum().isfinite() and not values.isfinite().all()
+        return not _has_finite_sum(values) and not values.isfinite().all()
 
 
 def _largest(tensor: Tensor) -> Tensor:
@@ -191,7 +195,8 @@ def sample(tensor: Tensor, rows: Tensor | None = None) -> Tensor | None:
     if stored is None or tensor.is_sparse:
         return None
     flat = (stored if rows is None else stored[rows]).flatten()
-    return flat[:: len(flat) // SAMPLED_ELEMENTS | 1].detach().clone() if len(flat) else None
+    count = flat.numel()
+    return flat[:: count // SAMPLED_ELEMENTS | 1].clone() if count else None
 
 
 def as_integers(values: Tensor) -> Tensor:
