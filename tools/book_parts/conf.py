@@ -13,6 +13,7 @@ nb_number_source_lines = True
 
 html_theme = "sphinx_book_theme"
 html_theme_options = {
+    "back_to_top_button": False,  # It floats over the text, at a contrast of 2.5.
     "footer_content_items": [],
     "navbar_persistent": [],
     "use_fullscreen_button": False,
