@@ -109,7 +109,9 @@ def run_notebook(lesson, path):
     check = Exercise.check
 
     def note_reply(self, answer):
-        return lesson.replies.setdefault(self.name, check(self, answer))
+        reply = check(self, answer)
+        lesson.replies.setdefault(self.name, reply)
+        return reply
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Exercise, "check", note_reply)

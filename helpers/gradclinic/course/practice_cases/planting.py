@@ -37,8 +37,10 @@ class Fault:
     why: str
     edits: list[Edit]
     hosts: Collection[str] = HOSTS
+    not_with: Collection[str] = ()
     rounds: bool = False
 
+    @cache  # noqa: B019 (faults live as long as the process)
     def places_in(self, host: str) -> dict[int, Edit]:
         """Its edits by the index of their line, or nothing if it does not fit this host."""
         places = {
@@ -106,11 +108,14 @@ def plant(seed: str, count: int, lessons: Collection[int]) -> Planting:
 
 
 def compatible(faults: Iterable[Fault], host: str) -> list[Fault]:
-    """Those that fit the host, without any that needs a line which an earlier one has taken."""
+    """Those that fit the host, without any that clashes with an earlier one."""
     chosen: list[Fault] = []
-    taken: set[int] = set()
     for fault in faults:
-        if (places := fault.places_in(host)) and taken.isdisjoint(places):
+        if fault.places_in(host) and not any(clash(fault, other, host) for other in chosen):
             chosen.append(fault)
-            taken.update(places)
     return chosen
+
+
+def clash(one: Fault, other: Fault, host: str) -> bool:
+    shared_lines = one.places_in(host).keys() & other.places_in(host).keys()
+    return bool(shared_lines) or one.name in other.not_with or other.name in one.not_with
