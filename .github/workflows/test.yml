@@ -20,6 +20,7 @@ jobs:
     timeout-minutes: 45
     env:
       TORCH_INDEX: https://download.pytorch.org/whl/cpu
+      GRADCLINIC_WHOLE_BOOK: "1"
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

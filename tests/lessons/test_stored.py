@@ -2,8 +2,8 @@
 
 import ast
 import re
-import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -14,7 +14,7 @@ from gradclinic.course.exercises import exercises_of
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "tools"))
-faults = runpy.run_path(str(ROOT / "tools/refresh.py"))["faults"]
+refresh, outcomes = import_module("refresh"), import_module("outcomes")
 pytestmark = pytest.mark.parametrize(
     "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
 )
@@ -25,7 +25,16 @@ def cells(path, kind):
 
 
 def test_its_outputs_are_clean(path):
-    assert list(faults(nbformat.read(path, as_version=4))) == []
+    assert list(refresh.faults(nbformat.read(path, as_version=4))) == []
+
+
+def test_the_books_outcomes_are_from_the_same_run(path):
+    playgrounds = outcomes.load(path, nbformat.read(path, as_version=4))
+    assert playgrounds is not None, f"Run: make refresh ARGS=notebooks/{path.name}"
+    assert list(refresh.faults_in_outcomes(playgrounds)) == []
+    markup = "".join(piece for playground in playgrounds for piece in playground["pieces"])
+    files = {file.name for file in outcomes.folder_of(path).iterdir()}
+    assert files == {outcomes.INDEX, *outcomes.PICTURE.findall(markup)}
 
 
 def test_it_imports_only_the_public_modules(path):

@@ -3,6 +3,7 @@ import torch
 
 from gradclinic import playground
 from gradclinic.course import controls
+from gradclinic.widgets import static
 
 
 @pytest.fixture
@@ -60,3 +61,18 @@ def test_unwatched_runs_get_a_verdict_only_where_some_raise(stored):
     view = stored(controls(lambda n: 1 / n, n=[1, 0]))
     assert [str(row[1]) for row in view.table.rows] == ["✓ Runs", "✗ Raises ZeroDivisionError"]
     assert "Runs" not in repr(stored(controls(lambda n: 1 / n, n=[1, 2])))
+
+
+def test_only_a_refresh_pays_for_every_combination_and_runs_each_once(stored, monkeypatch):
+    runs = []
+    made = controls(lambda a, b: runs.append((a, b)) or f"{a}+{b}", a=range(5), b=range(5))
+    table = stored(made)
+    assert len(runs) == 9 and not hasattr(table, "_repr_mimebundle_")
+
+    runs.clear()
+    monkeypatch.setenv("GRADCLINIC_OUTCOMES", "1")
+    view = stored(made)
+    outcomes = view._repr_mimebundle_()[static.OUTCOMES]["outcomes"]
+    assert len(runs) == len(outcomes) == 25
+    assert all(f">{key.replace(',', '+')}<" in markup for key, markup in outcomes.items())
+    assert view._repr_html_() == table._repr_html_()
