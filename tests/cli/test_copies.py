@@ -3,10 +3,9 @@
 import errno
 import json
 import os
+import resource
 import runpy
 import shutil
-import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -125,17 +124,16 @@ def test_a_broken_link_is_not_written_through(copy, tmp_path):
     assert copy.is_symlink() and not copy.exists()
 
 
-def test_a_write_that_fails_half_way_leaves_only_whole_lessons(tmp_path):
+def test_a_write_that_fails_half_way_leaves_only_whole_lessons(tmp_path, capsys):
     shipped = lessons.shipped_lessons()
-    limit = max(path.stat().st_size for path in shipped) - 1
-    program = f"""
-import resource, sys
-from gradclinic.cli import main
-resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
-sys.exit(main(["lessons", "."]))
-"""
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 2 and b".ipynb was not written: File too large" in done.stderr
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    too_small = max(path.stat().st_size for path in shipped) - 1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (too_small, limits[1]))
+    try:
+        status = main(["lessons", str(tmp_path)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2 and ".ipynb was not written: File too large" in capsys.readouterr().err
     for path in tmp_path.iterdir():
         assert path.read_bytes() == (ROOT / "notebooks" / path.name).read_bytes()
     assert main(["lessons", str(tmp_path)]) == 0

@@ -25,11 +25,10 @@ assert str(student_id) == known, f"This is the case of {{student_id!r}}, but you
 
 def own_case() -> list[Cell]:
     any_id = cells.solution(f"{IMPORTS}student_id = {KNOWN_ID}")
-    show = f"from gradclinic.course import practice\n\ncase = {CASE}\nprint(case.script)"
     return [
         cells.prose(YOUR_ID),
         cells.answer("student-id", f'student_id = ""\n{any_id}'),
-        cells.given("case", show),
+        cells.given("case", f"case = {CASE}\nprint(case.script)"),
         cells.prose(YOUR_REPAIR),
         cells.answer("answer-14-case", cells.solution("exec(case.solution().code)")),
         # The case is made again, because a student's cell could have put another in `case`.

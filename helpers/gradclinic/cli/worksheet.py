@@ -1,4 +1,4 @@
-"""A lesson's assignment: its set-up and its exercises, and none of its teaching.
+"""A lesson's assignment: its imports and its exercises, and none of its teaching.
 
 The teaching gives answers away, and nbgrader would run its widgets and slow cells for each student.
 """
@@ -20,6 +20,7 @@ from gradclinic.course.exercises.repairs import Repair
 PRACTICE_LESSON = "14_practice.ipynb"
 CHECK = re.compile(r'^exercise\("(?P<name>[\w-]+)"\)\.check\((?P<attempt>\w+)\)\Z', re.MULTILINE)
 BLANK = re.compile(r"^    raise NotImplementedError\b.*", re.MULTILINE)
+IMPORT = re.compile(r"^(import|from|%load_ext) ", re.MULTILINE)
 HEADING = re.compile(r"^## (.*)", re.MULTILINE)
 LOCAL_LINK = re.compile(r"\[([^\]]*)\]\(\w+\.ipynb[^)]*\)")
 INSTRUCTIONS = """\
@@ -41,9 +42,10 @@ def worksheet(lesson: Path) -> bytes:
     content = json.loads(lesson.read_bytes())
     title, *rest = _sources(content["cells"])
     sheet = [cells.prose(f"{title.text.splitlines()[0]}\n\n{INSTRUCTIONS}")]
-    install, imports, *_ = (source.text for source in rest if source.is_code)
+    install, setup, *_ = (source.text for source in rest if source.is_code)
+    imports = [part for part in setup.split("\n\n") if IMPORT.search(part)]
     sheet.append(cells.given("install", install))
-    sheet.append(cells.given("imports", f"{cells.TEST_IMPORTS}\n\n{imports}"))
+    sheet.append(cells.given("imports", "\n\n".join([cells.TEST_IMPORTS, *imports])))
     sheet += own_case() if lesson.name == PRACTICE_LESSON else _exercises(rest)
     return cells.notebook(sheet, content["metadata"])
 
