@@ -66,10 +66,17 @@ class ShownReply(Reply):
     """A reply that its cell has displayed already, and so does not show again as the last value."""
 
     cell: int = 0
+    output: Any = field(default=None, compare=False)  # IPython's handle on what was displayed.
 
     def _ipython_display_(self) -> None:
         if notebook_shell().execution_count != self.cell:
             shown(self)
+
+    def __str__(self) -> str:
+        """`print(reply)` is about to show it again, so take back the first."""
+        if (shell := notebook_shell()) and shell.execution_count == self.cell:
+            self.output.update({"text/plain": ""}, raw=True)
+        return repr(self)
 
 
 def shown(reply: Reply) -> Reply:
@@ -78,8 +85,9 @@ def shown(reply: Reply) -> Reply:
         return reply
     from IPython.display import display
 
-    display({"text/plain": repr(reply), "text/html": reply._repr_html_()}, raw=True)
-    return ShownReply(**vars(reply) | {"cell": shell.execution_count})
+    data = {"text/plain": repr(reply), "text/html": reply._repr_html_()}
+    output = display(data, raw=True, display_id=True)
+    return ShownReply(**vars(reply) | {"cell": shell.execution_count, "output": output})
 
 
 @dataclass(repr=False)
