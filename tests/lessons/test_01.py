@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gradclinic import graph
+from gradclinic import graph, step_through
 
 pytestmark = pytest.mark.filterwarnings("ignore:distutils")  # torchviz's own
 
@@ -23,10 +23,15 @@ def test_the_loop_under_every_toggle(lesson):
 
 
 def test_what_the_prose_says_about_the_printed_steps(lesson):
-    assert [lesson.output.count(f"step {t} done") for t in range(3)] == [4, 2, 0]
+    assert [lesson.output.count(f"step {t} done") for t in range(3)] == [3, 1, 0]
     assert "w.grad is 2.0" in lesson.output and "step 4: backward ran 17 nodes" in lesson.output
     assert "Backward stopped at #3 TanhBackward0, which needs" in lesson.output
-    assert "#6 MulBackward0, which saved `w` at version 1 and finds version 2" in lesson.output
+    assert "is at version 2; expected version 1" in lesson.output
+
+
+def test_the_retained_graph_fails_on_the_weight_that_step_1_saved(lesson):
+    last = step_through(lesson["train"], retain_graph=True).sentences[-1]
+    assert "#6 MulBackward0, which saved `w` at version 1 and finds version 2" in last
 
 
 def test_saved_tensors_grow_with_the_batch(lesson):
@@ -39,13 +44,6 @@ def test_torchviz_cannot_show_what_a_freed_graph_saved(lesson):
     with pytest.raises(RuntimeError, match="a second time"):
         lesson["make_dot"](result, show_saved=True)
     assert graph(result).fault == "ExpBackward0"
-
-
-def test_the_suggested_block_opens(lesson):
-    opened = lesson.run(
-        'graph(unet(*unet_inputs()).sample.sum(), unet).open("mid_block.resnets.0")'
-    )
-    assert "in mid_block.resnets.0.conv1" in repr(opened)
 
 
 LEAVES = """

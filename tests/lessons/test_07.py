@@ -36,6 +36,8 @@ def test_the_traceback_follows_the_wait_unless_launches_block(lesson):
 def test_the_device_toggle(lesson, device, error):
     bad, good = lesson.sweep("train_step", device=device)
     assert str(bad.error).startswith(error)
+    (finding,) = bad.findings
+    assert finding.kind == "bad-index" and "F.cross_entropy" in finding.story[-1].code
     assert good.error is None and not good.findings
 
 

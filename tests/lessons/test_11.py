@@ -107,12 +107,18 @@ def test_only_the_optimizer_lowers_a_peak_that_it_sets(lesson):
 
 
 def test_the_two_large_predictions(lesson):
-    vae, unet = lesson["vae_use"], lesson["unet_use"]
+    vae, large = lesson["vae_use"], lesson["transformer_use"]
     assert 5.5 < vae.peak / GIB < 6.5 and vae.at_peak["saved for backward"] > 0.9 * vae.peak
     assert round(vae.at_peak["weights"] / GIB, 1) == 0.3
-    assert unet.peak_in == "step" and round(unet.at_peak["weights"] / 4e7) == 86
-    fixed = sum(unet.at_peak[role] for role in ("weights", "gradients", "optimizer state"))
-    assert round(fixed / GIB, 1) == 12.8
+    assert large.peak_in == "step" and round(large.at_peak["weights"] / 4e9, 1) == 1
+    fixed = sum(large.at_peak[role] for role in ("weights", "gradients", "optimizer state"))
+    assert round(fixed / GIB, 1) == 15
+
+
+def test_a_prediction_cannot_look_at_a_value(lesson):
+    validate, net, batches, stay = (lesson[n] for n in ("validate", "Net", "batches", "stay"))
+    with pytest.raises(ValueError, match="Cannot predict"):
+        memory(lambda: validate(net(), batches[:1], stay), predict=True)
 
 
 def test_a_prediction_of_a_narrow_autoencoder_is_the_real_run(lesson):
