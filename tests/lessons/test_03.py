@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from sklearn.datasets import load_digits
 
 LAYERS = ["first", "middle", "last"]
 
@@ -119,6 +120,27 @@ def test_other_right_answers_pass(lesson):
     assert lesson.check("03-round", ROUND + "x - x.detach() + x.detach().round()").passed
     prepare = "model.zero_grad(); loss.requires_grad_()"
     assert lesson.check("03-audit", AUDIT.format(prepare, DEAD)).passed
+
+
+def test_the_digits_are_scikit_learns(lesson):
+    data = load_digits()
+    assert (16 * lesson["images"][:, 0]).tolist() == data.images.tolist()
+    assert lesson["labels"].tolist() == data.target.tolist()
+
+
+def test_printing_a_reply_takes_back_the_one_on_show(lesson, monkeypatch):
+    screen = {}
+
+    def publish(data, transient, **_):
+        screen[transient["display_id"]] = data["text/plain"]
+
+    monkeypatch.setattr(lesson.shell.display_pub, "publish", publish)
+    start = len(lesson.output)
+    lesson.run("kept = exercise('03-round').hint()")
+    lesson.run("print(kept)")
+    lesson.run("print(exercise('03-round').hint())")
+    assert ["Hint" in text for text in screen.values()] == [True, False]
+    assert lesson.output[start:].count("Hint") == 2
 
 
 @pytest.mark.parametrize("cell", ["{}", "{}\npass", "kept = {}", "display({})", "[{}][0]"])

@@ -44,6 +44,11 @@ def test_the_linker_gave_every_verdict(lesson):
     assert lesson["portable"].ptx.count("ld.global") == 2
 
 
+def test_a_target_that_ends_in_a_gives_up_later_cards(lesson):
+    special = lesson["compile_kernel"](lesson["ADD_BIAS"], ["sm_90a", "compute_90a"])
+    assert special.link("H100") and not special.link("B200")
+
+
 def test_runs_on_the_rule_alone_without_nvidias_wheels(lesson, monkeypatch, request):
     monkeypatch.setattr(nvidia, "find_toolkit", lambda: None)
     monkeypatch.setattr(lesson, "output", "")

@@ -88,7 +88,14 @@ def test_the_advice_for_compiled_code_works(lesson):
 
 def test_eager_shows_the_line_of_the_nan(lesson):
     assert "\ngradient 2\n" in lesson.output
-    (finding,) = lesson["eager_report"].findings
+
+    def distance(a):
+        squares = a.square().sum(1)
+        return squares.sqrt().mean()
+
+    with watch(show=False, eager=True) as report:
+        lesson["compiled"](distance)(torch.zeros(2, 3, requires_grad=True)).backward()
+    (finding,) = report.findings
     assert finding.kind == "nonfinite" and "squares.sqrt()" in finding.story[0].code
 
 
