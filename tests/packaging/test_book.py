@@ -240,7 +240,7 @@ def test_the_contents_lead_to_a_section_and_the_menu_to_another_page(visit, sche
 def test_a_toggle_shows_its_own_outcome_and_a_citation_leads_to_the_line(visit):
     page = visit(SAMPLE, viewport=PHONE)
     playground = page.locator("#cell-3")
-    expect(playground).to_contain_text("These 2 outcomes come from real runs")
+    expect(playground).to_contain_text("These 2 outcomes were computed by running the lesson")
     expect(playground.locator(".playground-result")).to_contain_text("Runs, no findings")
     expect(playground.get_by_role("radio", name="cuda")).to_be_disabled()
     expect(playground).to_contain_text("cuda (no card)")
@@ -293,6 +293,15 @@ def test_a_picture_opens_at_its_full_size_on_a_phone(visit):
     assert large.bounding_box()["x"] >= 0, "Its left edge must be within reach of scrolling."
     page.get_by_role("button", name="Close").tap()
     expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def test_the_symptom_sheet_prints_on_one_page(visit):
+    page = visit("docs/symptoms.html")
+    for paper in ("A4", "Letter"):
+        pdf = page.pdf(
+            format=paper, margin=dict.fromkeys(["top", "right", "bottom", "left"], "1cm")
+        )
+        assert len(re.findall(rb"/Type\s*/Page\b", pdf)) == 1, paper
 
 
 def test_with_no_javascript_the_tables_remain(site, browser):

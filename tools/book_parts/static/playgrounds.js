@@ -55,11 +55,12 @@ function addToggles(host, number) {
     status.textContent = result.innerText.trim().split("\n").filter(Boolean).slice(0, 2).join(". ");
   };
   const count = Object.keys(outcomes).length, table = host.querySelector("table");
-  const stored = count > 1 ? `These ${count} outcomes come from real runs,` : "This outcome comes from a real run,";
+  const stored = count > 1 ? `These ${count} outcomes were` : "This outcome was";
+  const intro = `Nothing runs on this page. ${stored} computed by running the lesson, and stored.`;
   const folded = table?.tBodies[0].rows.length > 1
     ? element("details", {}, element("summary", {}, `${table.tBodies[0].rows.length} outcomes in a table`), element("div", {}, table))
     : "";
-  host.replaceChildren(note(`Nothing runs on this page. ${stored} stored with the lesson.`), form, status, result, folded);
+  host.replaceChildren(note(intro), form, status, result, folded);
   show();
 }
 
