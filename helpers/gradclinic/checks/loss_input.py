@@ -131,6 +131,8 @@ class LossInput(Check):
         return None
 
     def after_backward(self, backward: Backward) -> None:
+        if not self.suspects:
+            return
         ran = [stamp for stamp in self.suspects if stamp.last_run == backward.time]
         averaged = (
             self.record.graph.walk(backward.roots, _keeps_every_pair)[0].values() if ran else ()

@@ -12,7 +12,7 @@ Node = Any  # torch.autograd.graph.Node is abstract and hides the attributes tha
 
 
 @cache
-def _slot_attributes(node_type: type) -> tuple[tuple[str, str], ...]:
+def slot_attributes(node_type: type) -> tuple[tuple[str, str], ...]:
     prefix = "_raw_saved_"
     return tuple((a.removeprefix(prefix), a) for a in dir(node_type) if a.startswith(prefix))
 
@@ -23,7 +23,7 @@ def saved_slots(node: Node) -> Iterator[tuple[str, Any]]:
     `slot.data` is the tensor, or None if nothing was saved or backward has freed it. Where
     `slot.unpack_hook` is set (checkpointing, offloading), `slot.data` is whatever the hook packed.
     """
-    for name, attribute in _slot_attributes(type(node)):  # type: ignore[arg-type]
+    for name, attribute in slot_attributes(type(node)):  # type: ignore[arg-type]
         try:
             found = getattr(node, attribute)
         except RuntimeError:  # A list of saved tensors raises once it is freed.

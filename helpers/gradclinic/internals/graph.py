@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from gradclinic.internals.autograd import Node, saved_slots, unpack_error, version
+from gradclinic.internals.autograd import Node, saved_slots, slot_attributes, unpack_error, version
 
 # The version at which a tensor was saved is exposed nowhere but in this message.
 VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
@@ -24,7 +23,7 @@ class Slot(NamedTuple):
 
 def read_slots(node: Node) -> Iterator[Slot]:
     """What the node saved for backward, and what has become of it."""
-    filled: dict[str, list] = {name: [] for name in _slot_names(type(node))}  # type: ignore[arg-type]
+    filled: dict[str, list] = {name: [] for name, _ in slot_attributes(type(node))}  # type: ignore[arg-type]
     for name, slot in saved_slots(node):
         if slot.data is not None:
             filled[name].append(slot)
@@ -53,11 +52,6 @@ def _check_versions(node: Node, name: str, tensors: list[Tensor]) -> Iterator[Sl
             yield Slot(name, "modified", tensor, int(found[2]))
         else:
             yield Slot(name, "kept", tensor)
-
-
-@cache
-def _slot_names(node_type: type) -> list[str]:
-    return [a.removeprefix("_raw_saved_") for a in dir(node_type) if a.startswith("_raw_saved_")]
 
 
 def has_freed_its_saves(node: Node) -> bool:

@@ -115,11 +115,10 @@ class Graph:
             stamp = stamps[node := pending.pop()]
             if may_pass is None or may_pass(node, stamp):
                 for child, _ in node.next_functions:
-                    if child is None or child in stamps or child in leaves:
-                        continue
                     if type(child) is LEAF_NODE:
-                        leaves[child] = child.variable
-                    else:
+                        if child not in leaves:
+                            leaves[child] = child.variable
+                    elif child is not None and child not in stamps:
                         stamps[child] = stamp_of(child, stamp)
                         pending.append(child)
         return stamps, leaves

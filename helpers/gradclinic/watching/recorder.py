@@ -25,6 +25,7 @@ from gradclinic.internals.checkpoints import EarlyStop, noting_saves
 from gradclinic.internals.compiler import is_in_compiled_code, never_compiled
 from gradclinic.internals.modes import (
     any_autocast_enabled,
+    function_mode_count,
     is_tracing,
     is_transforming,
     without_function_modes,
@@ -96,8 +97,11 @@ class Recorder(patches.Observer):
             drop_our_frames(error)
             raise
         try:
-            with without_function_modes():
-                if not effects.note_routine(record, operation, site, first_node, args, returned):
+            # Another mode would see what note_routine reads, and switching modes off is slow.
+            if function_mode_count() or not effects.note_routine(
+                record, operation, site, first_node, args, returned
+            ):
+                with without_function_modes():
                     effects.note(record, Call(operation, args, {}, site, first_node), returned)
         except Exception as error:
             record.admit(error)
@@ -311,12 +315,13 @@ class Recorder(patches.Observer):
                 record.safely(record.leaves.locate, leaf, tensor)
 
     def module_called(self, module: nn.Module, caller: FrameType) -> None:
-        part = self.record.names.known(module)
+        record = self.record
+        part = record.names.known(module)
         if part is None or not part.is_settled:
-            part = self.record.safely(self.record.names.called, module, caller)
+            part = record.safely(record.names.called, module, caller)
         if part is not None:
             part.is_training = module.training
-            self.record.emit("module_called", module, part)
+            record.emit("module_called", module, part)
 
     def mode_set(self, module: nn.Module) -> None:
         self.record.safely(self.record.names.mode_set, module)

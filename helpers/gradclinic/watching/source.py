@@ -9,6 +9,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import CodeType, FrameType
@@ -34,26 +35,23 @@ USER, LIBRARY, HIDDEN = range(3)
 MAX_SITES = 20_000
 
 
-class _Owners(dict[str, int]):
-    def __missing__(self, file: str) -> int:
-        if file.startswith(_adopted):
-            self[file] = USER
-        elif file.startswith(_OURS) or (file.startswith(_TORCH) and _PLUMBING.search(file)):
-            self[file] = HIDDEN
-        else:
-            self[file] = LIBRARY if file.startswith(_LIBRARIES) or _GENERATED.search(file) else USER
-        return self[file]
-
-
-_owners = _Owners()
 _adopted: tuple[str, ...] = ()
+
+
+@cache
+def _owner_of(file: str) -> int:
+    if file.startswith(_adopted):
+        return USER
+    if file.startswith(_OURS) or (file.startswith(_TORCH) and _PLUMBING.search(file)):
+        return HIDDEN
+    return LIBRARY if file.startswith(_LIBRARIES) or _GENERATED.search(file) else USER
 
 
 def adopt(places: Iterable[str]) -> None:
     """Count these files and folders as the learner's, wherever they are installed."""
     global _adopted
     _adopted += tuple(place + os.sep * os.path.isdir(place) for place in places)
-    _owners.clear()
+    _owner_of.cache_clear()
 
 
 class Site(NamedTuple):
@@ -92,7 +90,7 @@ class Sites:
         frame, library = frame or sys._getframe(1), None
         while frame is not None:
             code = frame.f_code
-            owner = _owners[code.co_filename]
+            owner = _owner_of(code.co_filename)
             if owner == USER and code.co_name != RELAY:
                 break
             if library is None and owner == LIBRARY and code.co_name not in _DECORATORS:
@@ -106,7 +104,7 @@ class Sites:
             inner, function, caller = caller, caller.f_code, caller.f_back
         if not function.co_flags & CO_OPTIMIZED:
             caller = None
-        while caller is not None and _owners[(outer := caller.f_code).co_filename] != USER:
+        while caller is not None and _owner_of((outer := caller.f_code).co_filename) != USER:
             caller = caller.f_back
         key = (
             id(code),
@@ -164,11 +162,11 @@ def frames(start: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def is_user_file(file: str) -> bool:
-    return _owners[file] == USER
+    return _owner_of(file) == USER
 
 
 def is_users(frame: FrameType) -> bool:
-    return _owners[frame.f_code.co_filename] == USER and frame.f_code.co_name != RELAY
+    return _owner_of(frame.f_code.co_filename) == USER and frame.f_code.co_name != RELAY
 
 
 def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:
