@@ -25,8 +25,7 @@ is_tracing: Callable[[], bool] = torch._C._is_tracing
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _are_modes_enabled = torch._C._is_torch_function_mode_enabled
-function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
-_mode_at = torch._C._get_function_stack_at
+_mode_count, _mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
 HAS_MPS = torch.backends.mps.is_built()
 
 
@@ -37,13 +36,13 @@ def any_autocast_enabled() -> bool:
 
 def function_modes() -> list[TorchFunctionMode]:
     """This thread's active function modes, outermost first."""
-    count = function_mode_count() if _are_modes_enabled() else 0
+    count = _mode_count() if _are_modes_enabled() else 0
     return [_mode_at(0)] if count == 1 else list(map(_mode_at, range(count)))
 
 
 def insert_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
     """Put a mode on the stack, below the innermost `depth` others."""
-    count = min(depth, function_mode_count())
+    count = min(depth, _mode_count())
     above = [torch._C._pop_torch_function_stack() for _ in range(count)]
     for each in [mode, *reversed(above)]:
         torch._C._push_on_torch_function_stack(each)
@@ -51,7 +50,7 @@ def insert_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take a mode off the stack. Returns how many lay above it, or None if it was not there."""
-    stack = list(map(_mode_at, range(function_mode_count())))
+    stack = list(map(_mode_at, range(_mode_count())))
     if mode not in stack:
         return None
     above = stack[stack.index(mode) + 1 :]
@@ -65,6 +64,11 @@ def remove_mode(mode: TorchFunctionMode) -> int | None:
 def is_transforming() -> bool:
     """Inside torch.func or a TorchScript trace, where looking at a tensor would disturb it."""
     return _are_transforms_active() or is_tracing()
+
+
+def runs_as_written() -> bool:
+    """No function mode, transform, trace or autocast lies between a call and its kernel."""
+    return not (_mode_count() or _are_transforms_active() or is_tracing() or any_autocast_enabled())
 
 
 def current_scale(scaler: Any) -> Tensor | None:

@@ -87,7 +87,7 @@ def note_routine(
 ) -> bool:
     """If it only combined tensors with history, or put plain data through a layer, stamp it and
     tell no listener."""
-    if not record.allows_routine or type(returned) is not Tensor or record.memories.any_shared:
+    if type(returned) is not Tensor or record.memories.any_shared:
         return False
     takes_parameter, data = False, None
     for each in args:

@@ -25,9 +25,9 @@ from gradclinic.internals.checkpoints import EarlyStop, noting_saves
 from gradclinic.internals.compiler import is_in_compiled_code, never_compiled
 from gradclinic.internals.modes import (
     any_autocast_enabled,
-    function_mode_count,
     is_tracing,
     is_transforming,
+    runs_as_written,
     without_function_modes,
 )
 from gradclinic.internals.relay import Relay, Relays, drop_our_frames, real_caller
@@ -65,6 +65,9 @@ class Recorder(patches.Observer):
             operation = Operation(type(func).__name__, Trait.ANY | Trait.OPAQUE)
         try:
             record, traits = self.record, operation.traits
+            is_routine = traits & Trait.ROUTINE and record.allows_routine and record.is_open
+            if is_routine and not (kwargs or record.runs) and runs_as_written():
+                return self._run_routine(operation, sys._getframe(1), func, args)
             if traits & Trait.IGNORED and not is_tracing():  # A trace warns of these.
                 return func(*args, **kwargs)
             caller = real_caller(sys._getframe(1))
@@ -76,19 +79,16 @@ class Recorder(patches.Observer):
                 return relay(func, args, kwargs)
             if traits & Trait.SPECIAL:
                 return self._run_special(operation, relay, func, args, kwargs, caller)
-            site = record.sites.here(caller)
-            if traits & Trait.ROUTINE and not (kwargs or record.runs or any_autocast_enabled()):
-                return self._run_routine(operation, site, relay, func, args)
-            return self._run(Call(operation, args, kwargs, site), relay, func, args)
+            call = Call(operation, args, kwargs, record.sites.here(caller))
+            return self._run(call, relay, func, args)
         except BaseException as error:
             drop_our_frames(error)
             raise
 
-    def _run_routine(
-        self, operation: Operation, site: Site, relay: Relay, func: Any, args: Any
-    ) -> Any:
+    def _run_routine(self, operation: Operation, caller: FrameType, func: Any, args: Any) -> Any:
         """Most calls of a forward pass only need a stamp, so we make a Call only if we must."""
-        record, first_node = self.record, next_sequence_number()
+        record, relay = self.record, self.relays.standing_in_for(caller)
+        site, first_node = record.sites.here(caller), next_sequence_number()
         record.time += 1
         try:
             returned = relay(func, args, {})
@@ -97,10 +97,7 @@ class Recorder(patches.Observer):
             drop_our_frames(error)
             raise
         try:
-            # Another mode would see what note_routine reads, and switching modes off is slow.
-            if function_mode_count() or not effects.note_routine(
-                record, operation, site, first_node, args, returned
-            ):
+            if not effects.note_routine(record, operation, site, first_node, args, returned):
                 with without_function_modes():
                     effects.note(record, Call(operation, args, {}, site, first_node), returned)
         except Exception as error:
