@@ -158,6 +158,23 @@ def test_another_dispatch_mode_sees_only_the_programs_kernels():
     same_when_watched(program)
 
 
+def test_another_function_mode_sees_only_the_programs_calls():
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return func(*args, **(kwargs or {}))
+
+    cell, calls = nn.Linear(2, 2), []
+    with Listing(), watch():
+        for _ in range(2):  # The first step looks for piles of graphs, and the second is routine.
+            state = torch.ones(2)
+            calls.clear()
+            for _ in range(6):
+                state = cell(state).tanh()
+            assert calls == [nn.functional.linear, torch.Tensor.tanh] * 6
+            state.sum().backward()
+
+
 def test_sparse():
     def program():
         table = nn.Embedding(5, 3, sparse=True)
