@@ -42,10 +42,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Torch goes in first, so that nothing else chooses its version or its CUDA libraries.
+# The tests need nbgrader, but a learner should not meet its menus and buttons.
 $(READY): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install "$(TORCH)" $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)") \
 		|| $(BIN)/python -c '$(MAC_NEEDS)'
 	$(BIN)/python -m pip install --editable ".[lab]" --group dev
 	$(BIN)/python -c '$(HAS_CUDA)' || $(BIN)/python -m pip install --editable ".[nvidia]"
+	$(BIN)/jupyter labextension disable --level=sys_prefix @jupyter/nbgrader
+	$(BIN)/jupyter server extension disable --sys-prefix \
+		$(addprefix nbgrader.server_extensions.,formgrader validate_assignment assignment_list course_list)
 	touch $@

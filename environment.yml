@@ -19,7 +19,6 @@ dependencies:
   - python-graphviz
   - ipywidgets>=7.7
   - jupyterlab>=4
-  - nbgrader>=0.9.5
   - nbmake
   - psutil
   - setuptools

@@ -34,7 +34,7 @@ def test_conda_has_everything_that_pip_would_install():
     offered = {line.partition(";")[0] for line in [*conda, *pip["pip"]]}
     extras = [line for extra in project["optional-dependencies"].values() for line in extra]
     for wanted in map(Requirement, [*project["dependencies"], *extras]):
-        if wanted.name not in ("torch", "gradclinic"):
+        if wanted.name not in ("torch", "gradclinic", "nbgrader"):  # Learners do no marking.
             assert f"{CONDA_NAMES.get(wanted.name, wanted.name)}{wanted.specifier}" in offered
     (torch,) = [line for line in conda if line.startswith("pytorch-cpu=")]
     assert f"TORCH ?= torch=={torch.partition('=')[2]}." in (ROOT / "Makefile").read_text()
