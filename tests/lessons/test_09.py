@@ -202,7 +202,7 @@ FILL, LOSS = "noisy = torch.where(hole, draft.detach(), noisy)", "(errors.sqrt()
         (FILL, "(errors * hole).sqrt().nan_to_num().mean()", "second fault"),
         (FILL, "(errors * hole).mean()", "should still be"),
         (FILL, LOSS + ".detach().requires_grad_()", "gradients are not"),
-        (FILL.replace(".detach()", ""), LOSS, "gradients are not"),
+        (FILL.replace(".detach()", ""), LOSS, "from the second pass into the draft"),
     ],
 )
 def test_wrong_repairs(lesson, fill, loss, complaint):

@@ -46,7 +46,12 @@ def judge_inpainting_loss(answer: Callable[..., Tensor]) -> str:
         "but its gradients are NaN.",
     )
     comparison = compare_gradients(model, reference, rtol=2e-3)
-    require(comparison, "The value is right, but the gradients are not.", comparison)
+    require(
+        comparison,
+        "The value is right, but the gradients are not. Both passes should train the model, "
+        "and no gradient should go from the second pass into the draft.",
+        comparison,
+    )
     return "The same loss, with finite and correct gradients."
 
 
