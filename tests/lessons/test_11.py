@@ -156,3 +156,11 @@ EACH = "for a, b in parts: (F.cross_entropy(model(a), b) / {}).backward()"
 def test_popular_wrong_answers(lesson, name, source, words):
     reply = lesson.check(name, source)
     assert reply.status == "wrong" and words in reply.message, reply
+
+
+def test_a_graph_that_is_built_and_dropped_raises_the_peak(lesson):
+    dropped = PREDICT.format("model(x).softmax(1).detach()")
+    answers = dropped, f"@torch.no_grad()\n{dropped}"
+    replies = [repr(lesson.check("11-predictions", answer)) for answer in answers]
+    wrong, right = (float(re.search(r"eak (?:is )?([\d.]+) KiB", reply)[1]) for reply in replies)
+    assert wrong > 1.5 * right

@@ -41,6 +41,8 @@ def predictions(model: torch.nn.Module, batches: list[torch.Tensor]) -> torch.Te
 
 def judge_predictions(answer: Callable[..., Any]) -> str:
     model, x, _ = _problem(640)
+    for _ in range(3):  # Deep enough that even one batch's graph raises the peak.
+        model.insert(1, nn.Tanh())
     model.append(nn.Dropout())
     batches = list(x.split(64))
     got, use = _measured(answer, model, batches)
