@@ -48,6 +48,13 @@ def test_the_things_to_try(lesson, settings, words):
     assert words in str(lesson.playground("try_out").run(**settings))
 
 
+def test_both_hangs_are_a_broadcast_against_the_barrier_and_no_lone_row_is_folded(lesson):
+    run = lesson.playground("try_out").run
+    for settings in {"validate_through": "model"}, {"extra_batch": True}:
+        assert "broadcast of 64 float32, rank 1 calls barrier" in str(run(**settings))
+    assert "DDP sets up" in str(run())
+
+
 ASIDES = """
 def asides(rank):
     model = DDP(Net())

@@ -78,7 +78,8 @@ def _matching_rows(meetings: list[Meeting]) -> list[Row]:
         return _colour(meeting), lines
 
     groups = [list(group) for _, group in groupby(meetings, origin)]
-    kept = groups[-MAX_MATCHING_ROWS:]
+    # Folding takes a row of its own, so it saves nothing until there are two to fold.
+    kept = groups if len(groups) <= MAX_MATCHING_ROWS + 1 else groups[-MAX_MATCHING_ROWS:]
     done = len(meetings) - sum(map(len, kept))
     rows = [Row(_span(0, done), ABSENT, [("earlier ones", "")] * len(kept[0][0]))] if done else []
     for group in kept:
