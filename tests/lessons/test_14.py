@@ -26,6 +26,12 @@ def test_both_repairs_pass(lesson):
     assert "Right. All 24 steps" in str(lesson["case"].check(names["train"]))
 
 
+def test_hints_move_to_the_second_fault_once_a_check_has_met_it(lesson):
+    case = lesson["case"]
+    case.check(lesson["changed"]("optimizer.step()", "optimizer.step(); state = state.detach()"))
+    assert any("lesson 10" in case.hint().message for _ in range(3))
+
+
 def test_a_shown_case_asks_for_a_new_cell_and_replaces_none(lesson, monkeypatch):
     asked = []
     monkeypatch.setattr(lesson.shell, "set_next_input", lambda *a, **k: asked.append((a, k)))

@@ -112,7 +112,7 @@ class Practice(Exercise):
         if run.error:
             raise run.error
         if self._run_with(planted).error:
-            raise Wrong(f"The error has gone, but it is not cured. {wrong}", wrong.evidence)
+            raise Wrong(f"The error has gone, but the script is not cured. {wrong}", wrong.evidence)
         raise wrong
 
     def _run_with(self, faults: tuple[Fault, ...]) -> Run:
