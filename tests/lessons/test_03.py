@@ -107,7 +107,7 @@ ROUND = "def round_through(x):\n    return "
         ("03-audit", AUDIT.format("model.zero_grad()", DEAD), "under `no_grad`"),
         ("03-round", ROUND + "x.round()", "received [0.0"),
         ("03-round", ROUND + "x.detach().round().requires_grad_()", "no gradient reaches"),
-        ("03-round", ROUND + "x", "I expected"),
+        ("03-round", ROUND + "x", "but got [-1.7, 0.2, 0.9, 2.4]"),
     ],
 )
 def test_popular_wrong_answers_are_told_why(lesson, name, source, told):

@@ -95,7 +95,8 @@ def judge_round_through(answer: Callable[[Tensor], Tensor]) -> str:
     rounded, sent = x.detach().round(), torch.tensor([1.0, -2.0, 3.0, 4.0])
     y = answer(x)
     require(isinstance(y, Tensor) and y.shape == x.shape, "Return a tensor of the same shape.")
-    require(torch.allclose(y, rounded), f"I expected {rounded.tolist()}, but got {y.tolist()}.")
+    got = [round(number, 4) for number in y.tolist()]
+    require(torch.allclose(y, rounded), f"I expected {rounded.tolist()}, but got {got}.")
     require(y.requires_grad, "The values are right, but the result has no history.")
     y.backward(sent)
     require(x.grad is not None, "The values are right, but no gradient reaches `x`.")
