@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -116,6 +117,16 @@ def test_the_answer_to_the_report(lesson):
     right = gradients(switching, lesson["plain"])
     assert not compare_gradients(gradients(switching, checkpointed), right)
     assert compare_gradients(gradients(backward_before_switching, checkpointed), right)
+
+
+def test_gradcheck_passes_the_repair_and_exposes_the_fault(lesson):
+    block, x = lesson["Block"]().double(), lesson["x"][:2].double()
+
+    def passes(name):
+        forward = partial(lesson[name], block, lesson["checkpointed"])
+        return torch.autograd.gradcheck(forward, x, raise_exception=False)
+
+    assert passes("set_inside") and not passes("half_scale")
 
 
 def judge(old, new):
