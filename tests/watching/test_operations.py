@@ -31,16 +31,24 @@ def test_each_trait_has_its_own_bit():
 @pytest.mark.parametrize(
     ("func", "has", "lacks"),
     [
-        (torch.Tensor.add_, Trait.ADDS | Trait.IN_PLACE, Trait.ROUTINE),
+        (torch.Tensor.add_, Trait.ADDS | Trait.IN_PLACE, Trait.OPAQUE),
         (torch.Tensor.__setitem__, Trait.IN_PLACE | Trait.PARTIAL, Trait.OPAQUE),
         (torch.Tensor.float, Trait.CASTS, Trait.ESCAPES),
         (torch.Tensor.__float__, Trait.ESCAPES, Trait.CASTS),
         (torch.Tensor.requires_grad_, Trait.SETS_REQUIRES_GRAD, Trait.IN_PLACE),
         (torch.Tensor.data.__set__, Trait.REPLACES, Trait.DETACHES),
         (torch.Tensor.shape.__get__, Trait.IGNORED, Trait.VIEW),
-        (torch.nn.functional.relu, Trait.OPAQUE, Trait.ROUTINE),
+        (torch.nn.functional.relu, Trait.OPAQUE, Trait.IN_PLACE),
     ],
 )
 def test_the_forms_of_a_name_are_told_apart(func, has, lacks):
     traits = operation_of(func).traits
     assert traits & has == has and not traits & lacks
+
+
+def test_only_torchs_own_functions_are_routine():
+    def silu(x):
+        return x.mul_(x.sigmoid())
+
+    functions = [torch.nn.functional.silu, torch.Tensor.add, silu, torch.Tensor.add_]
+    assert [operation_of(each).is_routine for each in functions] == [True, True, False, False]

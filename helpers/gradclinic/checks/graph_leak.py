@@ -6,7 +6,7 @@ waiting for one backward over all of it, so the verdict waits for the end.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -79,15 +79,15 @@ class GraphLeak(Check):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         self.rounds: dict[Hashable, Rounds] = {}
-        self.passes: dict[tuple[Part, bool], Rounds] = {}  # for each module and mode
+        # For each module and mode.
+        self.passes: dict[tuple[Part, bool], Rounds] = defaultdict(lambda: Rounds(PASSES))
         self.backwards = 0  # those that filled .grad
         self.seen: dict[tuple[Site, str], Sighting] = {}
         self.wanted: set[Site] = set()  # lines whose piles a backward came for
 
     def module_called(self, module: nn.Module, part: Part) -> None:
         if part.leaves and torch.is_grad_enabled() and self.record.backward is None:
-            key = part, part.is_training
-            rounds = self.passes.get(key) or self.passes.setdefault(key, Rounds(PASSES))
+            rounds = self.passes[part, part.is_training]
             if rounds.unit and rounds.is_due_after(self.record.time, self.backwards):
                 if sum(frame.f_code is _MODULE_CALL for frame in frames()) > 1:
                     rounds.unit = ""

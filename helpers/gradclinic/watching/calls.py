@@ -51,9 +51,15 @@ class Call:
             self.sources = self.inputs[len(self.written) or 1 :]
         elif traits & Trait.BORROWS_REST:
             self.sources = self.inputs[:1]
+        elif traits & Trait.DIVIDES and self.name != "rdiv" and _is_at_least_one(args[1:]):
+            self.traits |= Trait.FINITE
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+def _is_at_least_one(numbers: tuple[Any, ...]) -> bool:
+    return len(numbers) == 1 and type(numbers[0]) in (int, float) and abs(numbers[0]) >= 1
 
 
 def tensors_in(

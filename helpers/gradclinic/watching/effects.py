@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -89,24 +90,30 @@ def note_routine(
     tell no listener."""
     if type(returned) is not Tensor or record.memories.any_shared:
         return False
-    takes_parameter, data = False, None
+    takes_parameter = takes_result = False
+    data = None
     for each in args:
         sort = type(each)
         if sort is Parameter:
             takes_parameter = True
         elif sort is Tensor:
-            if not each.requires_grad:
-                if data is not None or not record.tracer.is_plain_data(each):
-                    return False
+            if each.requires_grad:
+                takes_result = True
+            elif data is None and record.tracer.is_plain_data(each):
                 data = each
+            else:
+                return False
+        elif sort is float:  # It may have come from .item().
+            if record.tracer.escapes or not math.isfinite(each):
+                return False
         elif sort is tuple:  # Such as a stride. Data given to a convolution is checked there.
             if data is not None or not _INT.issuperset(map(type, each)):
                 return False
-        elif each is not None and sort is not int:
+        elif each is not None and sort is not int and sort is not bool:
             return False
     traits, end = operation.traits, next_sequence_number()
     has_weights = takes_parameter and traits & Trait.LAYER
-    if (takes_parameter or data is not None) and not has_weights:
+    if not (has_weights or takes_result and data is None):
         return False
     if end == first_node or returned.dtype is torch.float16 or not values.is_on_host(returned):
         return False

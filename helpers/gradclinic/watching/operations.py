@@ -7,6 +7,8 @@ from functools import lru_cache
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
+from torch.nn import functional
+
 
 class Trait:
     """Bits to combine with |. They are plain ints because an enum's & would run for every call."""
@@ -54,8 +56,7 @@ class Trait:
         TAKES_LOGS,
         MODAL,  # It behaves differently in training.
         COMPILED,
-        ROUTINE,  # Given tensors with history, all that it can do is to add nodes.
-    ) = (1 << bit for bit in range(42))
+    ) = (1 << bit for bit in range(41))
 
 
 # A name stands for all its forms: add for torch.add, x.add_ and x.__add__. One with underscores,
@@ -130,6 +131,7 @@ _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 class Operation:
     name: str
     traits: int = Trait.ANY
+    is_routine: bool = False  # Given tensors with history, all that it can do is to add nodes.
 
 
 @lru_cache(maxsize=4096)
@@ -143,9 +145,9 @@ def operation_of(func: Any) -> Operation:
         traits |= Trait.IN_PLACE
     if not isinstance(func, _NATIVE):
         traits |= Trait.OPAQUE
-    elif traits & SAFE_IN_FLOAT32 and not traits & _NOT_ROUTINE:
-        traits |= Trait.ROUTINE
-    return Operation(name, traits)
+    is_torchs = isinstance(func, _NATIVE) or getattr(functional, form, None) is func
+    is_plain = traits & SAFE_IN_FLOAT32 != 0 and not traits & _NOT_ROUTINE
+    return Operation(name, traits, is_torchs and is_plain)
 
 
 def _attribute(name: str) -> Operation:

@@ -65,9 +65,10 @@ class Recorder(patches.Observer):
             operation = Operation(type(func).__name__, Trait.ANY | Trait.OPAQUE)
         try:
             record, traits = self.record, operation.traits
-            is_routine = traits & Trait.ROUTINE and record.allows_routine and record.is_open
-            if is_routine and not (kwargs or record.runs) and runs_as_written():
-                return self._run_routine(operation, sys._getframe(1), func, args)
+            if operation.is_routine and record.allows_routine and record.is_open:
+                may_write = kwargs and ("out" in kwargs or kwargs.get("inplace"))
+                if not (may_write or record.runs) and runs_as_written():
+                    return self._run_routine(operation, sys._getframe(1), func, args, kwargs)
             if traits & Trait.IGNORED and not is_tracing():  # A trace warns of these.
                 return func(*args, **kwargs)
             caller = real_caller(sys._getframe(1))
@@ -85,21 +86,25 @@ class Recorder(patches.Observer):
             drop_our_frames(error)
             raise
 
-    def _run_routine(self, operation: Operation, caller: FrameType, func: Any, args: Any) -> Any:
+    def _run_routine(
+        self, op: Operation, caller: FrameType, func: Any, args: Any, kwargs: Any
+    ) -> Any:
         """Most calls of a forward pass only need a stamp, so we make a Call only if we must."""
+        caller = real_caller(caller) if op.traits & Trait.OPAQUE else caller
         record, relay = self.record, self.relays.standing_in_for(caller)
         site, first_node = record.sites.here(caller), next_sequence_number()
         record.time += 1
         try:
-            returned = relay(func, args, {})
+            returned = relay(func, args, kwargs)
         except Exception as error:
-            record.safely(self._failed, "op_failed", Call(operation, args, {}, site), error)
+            record.safely(self._failed, "op_failed", Call(op, args, kwargs, site), error)
             drop_our_frames(error)
             raise
         try:
-            if not effects.note_routine(record, operation, site, first_node, args, returned):
+            given = (*args, *kwargs.values()) if kwargs else args
+            if not effects.note_routine(record, op, site, first_node, given, returned):
                 with without_function_modes():
-                    effects.note(record, Call(operation, args, {}, site, first_node), returned)
+                    effects.note(record, Call(op, args, kwargs, site, first_node), returned)
         except Exception as error:
             record.admit(error)
         return returned

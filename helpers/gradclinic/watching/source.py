@@ -9,7 +9,6 @@ import site
 import sys
 import sysconfig
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cache
 from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import CodeType, FrameType
@@ -38,8 +37,17 @@ MAX_SITES = 20_000
 _adopted: tuple[str, ...] = ()
 
 
-@cache
-def _owner_of(file: str) -> int:
+class _Owners(dict[str, int]):
+    """Whose each file is. A dict, because every call into torch asks for each frame."""
+
+    def __missing__(self, file: str) -> int:
+        return self.setdefault(file, _find_owner(file))
+
+
+_owners = _Owners()
+
+
+def _find_owner(file: str) -> int:
     if file.startswith(_adopted):
         return USER
     if file.startswith(_OURS) or (file.startswith(_TORCH) and _PLUMBING.search(file)):
@@ -51,7 +59,7 @@ def adopt(places: Iterable[str]) -> None:
     """Count these files and folders as the learner's, wherever they are installed."""
     global _adopted
     _adopted += tuple(place + os.sep * os.path.isdir(place) for place in places)
-    _owner_of.cache_clear()
+    _owners.clear()
 
 
 class Site(NamedTuple):
@@ -89,8 +97,7 @@ class Sites:
         """The innermost line of the learner's, from this frame outwards."""
         frame, library = frame or sys._getframe(1), None
         while frame is not None:
-            code = frame.f_code
-            owner = _owner_of(code.co_filename)
+            owner = _owners[(code := frame.f_code).co_filename]
             if owner == USER and code.co_name != RELAY:
                 break
             if library is None and owner == LIBRARY and code.co_name not in _DECORATORS:
@@ -104,7 +111,7 @@ class Sites:
             inner, function, caller = caller, caller.f_code, caller.f_back
         if not function.co_flags & CO_OPTIMIZED:
             caller = None
-        while caller is not None and _owner_of((outer := caller.f_code).co_filename) != USER:
+        while caller is not None and _owners[(outer := caller.f_code).co_filename] != USER:
             caller = caller.f_back
         key = (
             id(code),
@@ -162,11 +169,11 @@ def frames(start: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def is_user_file(file: str) -> bool:
-    return _owner_of(file) == USER
+    return _owners[file] == USER
 
 
 def is_users(frame: FrameType) -> bool:
-    return _owner_of(frame.f_code.co_filename) == USER and frame.f_code.co_name != RELAY
+    return _owners[frame.f_code.co_filename] == USER and frame.f_code.co_name != RELAY
 
 
 def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:
