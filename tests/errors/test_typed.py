@@ -54,6 +54,7 @@ def test_the_courses_own_phrases_lead_to_their_lesson(number):
         ("model isnt learning", "not-learning"),
         ("gpu memory keeps growing", "memory-grows"),
         ("DDP hangs after the first epoch", "collective-timeout"),
+        ("it hangs on two gpus", "collective-timeout"),
         ("cuda oom", "out-of-memory"),
         ("modified by an in-place operation", "inplace-write"),
         ("One of the differentiated Tensors does not require grad", "input-needs-grad"),

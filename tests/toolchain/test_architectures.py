@@ -46,6 +46,7 @@ def test_rule_agrees_with_the_linker_on_every_pair_that_the_toolkit_knows():
         ("sm_80 sm_86 compute_89", 89, Fit.NATIVE, "sm_86 has"),
         ("sm_75 compute_75 compute_86", 90, Fit.FROM_PTX, "compute_86"),
         ("sm_86", 90, Fit.FAILS, "8.x cards only, and there is no PTX"),
+        ("sm_75 sm_86 compute_90", 80, Fit.FAILS, "sm_86 needs a newer card, and no PTX fits"),
         ("sm_90a compute_90a", 100, Fit.FAILS, "9.0 alone, and no PTX fits"),
         ("sm_100", 103, Fit.NATIVE, "same major number"),
         ("sm_100", 120, Fit.FAILS, "10.x cards only"),

@@ -44,7 +44,8 @@ class OperandMismatch(Check):
         entry, record = entries[0], self.record
         what = "dtypes" if entry.key in DTYPES else "devices" if entry.key in DEVICES else "shapes"
         part = record.names.running_part()
-        inside = f" in {part.name} ({part.layer})" if part else ""
+        inside = f" in {part.name}" if part else ""
+        inside += f" ({part.layer})" if part and part.layer != part.name else ""
         summary = f"{call.name}{inside} refused its operands' {what}."
         if entry.details:
             summary += f" {entry.details[0].upper()}{entry.details[1:]}".replace("`", "")

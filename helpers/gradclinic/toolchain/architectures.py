@@ -100,7 +100,10 @@ def judge_one(target: Target, capability: int) -> Verdict:
 
 def judge(targets: Iterable[Target], capability: int) -> Verdict:
     """The rule for a fat binary: the nearest machine code, else the nearest PTX, else failure."""
-    nearest_first = sorted(targets, key=lambda t: (abs(t.capability - capability), t))
+    nearest_first = sorted(
+        targets,
+        key=lambda t: (t.capability // 10 != capability // 10, abs(t.capability - capability), t),
+    )
     verdicts = [judge_one(target, capability) for target in nearest_first]
     if not verdicts:
         return Verdict(Fit.FAILS, "there is no GPU code at all")

@@ -54,17 +54,14 @@ def chart(
     )
     axes.set(ylim=(0, 1.16 * top / unit), ylabel=unit_name)
     axes.spines[["top", "right"]].set_visible(False)
+    if capacity is not None:  # Named in the legend, where its words hide no peak.
+        words = f"the card: {format_size(capacity)}"
+        axes.axhline(capacity / unit, color=FAULT, linestyle="--", label=words)
     axes.legend(
         title="at the peak", reverse=True, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
     )
     _name_phases(axes, spans)
     _mark_peak(axes, edges[peak_at], totals[peak_at], unit)
-    if capacity is not None:
-        axes.axhline(capacity / unit, color=FAULT, linestyle="--")
-        words = f"the card: {format_size(capacity)}"
-        side = "right" if edges[peak_at] < edges[-1] / 2 else "left"
-        x = edges[-1] * (0.98 if side == "right" else 0.02)
-        axes.text(x, capacity / unit, words, color=FAULT, ha=side, va="center", bbox=BEHIND_WORDS)
     return figure
 
 
