@@ -148,6 +148,13 @@ def ratio_to_plain(step: Step, context: Callable[[], AbstractContextManager[obje
     return median_ratio(*(partial(seconds, step, each, steps) for each in (context, nullcontext)))
 
 
+def later_seconds(step: Step, context: Callable[[], AbstractContextManager[object]]) -> float:
+    """Without the opening, the closing and the first step, which a long run hardly notices."""
+    with context():
+        step()
+        return seconds(step, nullcontext, 8)
+
+
 def median_ratio(slow: Callable[[], float], fast: Callable[[], float]) -> float:
     slow(), fast()
     return median(slow() / fast() for _ in range(ROUNDS))
@@ -165,6 +172,8 @@ def measure() -> dict[str, float]:
     for name, make in WORKLOADS.items():
         figures[f"{name}: watch / plain"] = ratio_to_plain(step := make(), watch)
         if make in (unet, transformer, rnn):
+            later = (partial(later_seconds, step, each) for each in (watch, nullcontext))
+            figures[f"{name}: watch / plain, after the first step"] = median_ratio(*later)
             anomaly_mode = torch.autograd.detect_anomaly
             figures[f"{name}: anomaly mode / plain"] = ratio_to_plain(step, anomaly_mode)
     long, short = (partial(seconds, rnn(length), watch, 4) for length in (1000, 100))
