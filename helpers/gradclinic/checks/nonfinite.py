@@ -145,9 +145,11 @@ class Nonfinite(Check):
         return not call.numbers or all(map(math.isfinite, call.numbers))
 
     def _is_finite(self, call: Call) -> bool:
-        if call.traits & Trait.PARTIAL and call.written:  # Its target may be far larger.
-            given = call.inputs[1:]
-            return all(map(math.isfinite, call.numbers)) and all(map(is_surely_finite, given))
+        if call.traits & Trait.PARTIAL and call.written:
+            # It only copies, like cat. Values from outside torch have met no check before.
+            known = self.record.memories.known
+            new = [t for t in call.inputs[1:] if (memory := known(t)) and memory.is_exposed]
+            return all(map(math.isfinite, call.numbers)) and all(map(is_surely_finite, new))
         return all(map(is_surely_finite, call.results))
 
     def _examine(self, call: Call) -> None:

@@ -264,3 +264,19 @@ def broken_own_optimizer_divides_by_zero_later(model, x):
         opt.zero_grad()
         model(x).square().mean().backward()
         opt.step()  # blame
+
+
+def broken_missing_value_stored_in_a_replay_buffer(model, opt, x):
+    buffer = x.clone()
+    for step in range(4):
+        seen = np.full(4, np.nan if step == 2 else 1, dtype=np.float32)
+        buffer[step] = torch.from_numpy(seen)  # blame
+        descend(opt, model(buffer).square().mean())
+
+
+def broken_computed_value_stored_in_a_replay_buffer(model, opt, x):
+    buffer = x.clone()
+    for step in range(4):
+        seen = torch.full((4,), 1.5 - step).log()  # blame
+        buffer[step] = seen
+        descend(opt, model(buffer).square().mean())
