@@ -2,9 +2,11 @@
 
 import ast
 import csv
+import os
 import re
 import shutil
 import sys
+import sysconfig
 from itertools import count
 
 import nbformat
@@ -28,6 +30,7 @@ def nbgrader(course, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
             patch.setenv(name, str(course.parent / name))
+        patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # It runs alembic.
         patch.setattr(sys, "excepthook", sys.excepthook)  # The application sets its own.
         patch.chdir(course)
         app = NbGraderApp.instance()
