@@ -11,16 +11,12 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradclinic.checks.check import Check
-from gradclinic.internals.distributed import (
-    averaged_weights,
-    collectives_so_far,
-    has_process_group,
-    live_wrappers,
-)
+from gradclinic.internals.distributed import averaged_weights, collectives_so_far, live_wrappers
 from gradclinic.watching.backward import Backward
 from gradclinic.watching.names import Part
 from gradclinic.watching.record import Record
@@ -85,9 +81,10 @@ class RankMismatch(Check):
         self.calls: dict[Part, Site] = {}  # of other modules, that no backward has followed yet
         self.filled = 0  # leaves that this backward, or one inside it, gave a gradient
         self.placed = self.searches = 0  # weights whose wrapper we have looked for
+        self.is_distributed = dist.is_initialized if dist.is_available() else bool
 
     def module_called(self, module: nn.Module, part: Part) -> None:
-        if not (part.leaves and has_process_group() and torch.is_grad_enabled()):
+        if not (part.leaves and self.is_distributed() and torch.is_grad_enabled()):
             return
         if isinstance(module, DistributedDataParallel):
             self.record.safely(self._wrapper_called, module)
@@ -107,7 +104,7 @@ class RankMismatch(Check):
         return self.replicas[wrapper]
 
     def before_backward(self, backward: Backward) -> None:
-        if backward.outer is not None or not has_process_group():
+        if backward.outer is not None or not self.is_distributed():
             return
         weights = backward.reached & self.record.leaves.parameters
         if weights & ~self.placed and self.searches < MAX_SEARCHES:
@@ -119,7 +116,7 @@ class RankMismatch(Check):
             replica.collectives = collectives_so_far(wrapper)
 
     def after_backward(self, backward: Backward) -> None:
-        if not (backward.accumulates and has_process_group()):
+        if not (backward.accumulates and self.is_distributed()):
             return
         self.filled |= self.record.leaves.bits(backward.leaves.values())
         if backward.outer is not None:

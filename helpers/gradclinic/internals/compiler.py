@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import compiler
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
@@ -32,7 +31,7 @@ def hidden_from_compiler(function: F) -> F:
 @never_compiled
 def is_in_compiled_code() -> bool:
     """Being traced, or between two graphs, where it would compile any function that we called."""
-    return is_dynamo_compiling() or compiler._is_compiling_flag or _active_compiler() is not None
+    return is_compiling() or _active_compiler() is not None
 
 
 def frames_compiled() -> int:

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from gradclinic.internals.dispatch import Key, tensors_in
 from gradclinic.internals.modes import without_function_modes
 
-_WORLD = dist.distributed_c10d._world if dist.is_available() else None
 # Each operator, and the function of torch.distributed that people know it by.
 OPERATORS = {
     "allreduce_": "all_reduce",
@@ -85,11 +84,6 @@ def live_wrappers() -> list[DistributedDataParallel]:
         classes += each.__subclasses__()
     found = gc.get_referrers(*classes)
     return [each for each in found if type(each) in classes and "reducer" in vars(each)]
-
-
-def has_process_group() -> bool:
-    """dist.is_initialized() makes four calls, and this is asked for every call of a module."""
-    return _WORLD is not None and _WORLD._default_pg is not None
 
 
 def averaged_weights(wrapper: DistributedDataParallel) -> list[Tensor]:
