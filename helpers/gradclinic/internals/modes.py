@@ -68,9 +68,7 @@ def is_transforming() -> bool:
 
 def runs_as_written() -> bool:
     """No function mode, transform, trace or autocast lies between a call and its kernel."""
-    if _mode_count() or _are_transforms_active() or is_tracing() or _is_any_autocast_enabled():
-        return False
-    return not (HAS_MPS and any_autocast_enabled())
+    return not (_mode_count() or _are_transforms_active() or is_tracing() or any_autocast_enabled())
 
 
 def current_scale(scaler: Any) -> Tensor | None:
