@@ -36,9 +36,11 @@ class Diary(Listener):
         self.entries.append(f"step with {len(step.updates)} gradients")
 
 
+@pytest.mark.parametrize("with_layers", [True, False])
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_the_events_of_one_step_in_order(reentrant):
+def test_the_events_of_one_step_in_order(reentrant, with_layers):
     record, diary = Record(), Diary()
+    record.announces_layers = with_layers
     record.listen(diary)
     session = Session(record, lambda: None)
     session.start(eager=False)
@@ -53,7 +55,7 @@ def test_the_events_of_one_step_in_order(reentrant):
     finally:
         session.remove_hooks()
         session.stop(None)
-    forward = ["net training=True", "net.0 training=False"]
+    forward = ["net training=True", *["net.0 training=False"] * with_layers]
     assert diary.entries == [
         "made: sgd = torch.optim.SGD(net.parameters())",
         "cleared 2",

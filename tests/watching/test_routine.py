@@ -1,4 +1,4 @@
-"""After its first backward a watch takes a short path for routine calls. It must miss nothing."""
+"""A watch takes a short path for routine calls. It must miss nothing."""
 
 import json
 import math
@@ -57,4 +57,4 @@ def test_activations_and_norms_take_the_short_path(monkeypatch):
     long, note = [], effects.note
     monkeypatch.setattr(effects, "note", lambda *args: long.append(args[1].name) or note(*args))
     assert findings(lambda h, norm: F.silu(norm(h)) * 0.5) == []
-    assert [long.count(name) for name in ("linear", "layer_norm", "silu", "mul")] == [1, 1, 1, 0]
+    assert [long.count(name) for name in ("linear", "layer_norm", "silu", "mul")] == [1, 1, 0, 0]

@@ -148,8 +148,8 @@ class GraphLeak(Check):
         lines = {first.own_line, first.caller} if first else set()
         callers = [
             p.model.learning_at
-            for p, _ in self.passes
-            if p.learning_at and p.learning_at.own_line in lines
+            for p in self.record.names.parts
+            if p.leaves and p.learning_at and p.learning_at.own_line in lines
         ]
         return next(filter(None, callers), first)
 

@@ -216,8 +216,11 @@ class Nonfinite(Check):
         """Among what we skipped: weights that the last step wrote, and data that layers took."""
         if self.unchecked_step:
             step, self.unchecked_step = self.unchecked_step, None
-            for leaf in self.record.leaves.among(self.record.leaves.optimised):
-                if (weight := leaf.tensor()) is not None and values.is_surely_bad(weight):
+            stepped = self.record.leaves.among(self.record.leaves.optimised)
+            alive = {leaf: weight for leaf in stepped if (weight := leaf.tensor()) is not None}
+            are_sound = values.are_surely_finite(list(alive.values()))
+            for leaf, weight in () if are_sound else alive.items():
+                if values.is_surely_bad(weight):
                     self.record.readings.sizes(
                         [weight], partial(self._judge_step, step, [(leaf, None)])
                     )
@@ -294,7 +297,7 @@ class Nonfinite(Check):
             pairs = [(n, w, g) for n, w in backward.leaves.items() if (g := w.grad) is not None]
         else:
             pairs = [(None, None, gradient) for gradient in backward.gradients]
-        if all(is_surely_finite(gradient) for _, _, gradient in pairs):
+        if values.are_surely_finite([gradient for _, _, gradient in pairs]):
             pairs = []
         examined = [*backward.losses, *(gradient for _, _, gradient in pairs)]
         self.record.readings.sizes(examined, partial(self._judge_backward, backward, probe, pairs))

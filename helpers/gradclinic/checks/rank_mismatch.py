@@ -84,7 +84,10 @@ class RankMismatch(Check):
         self.is_distributed = dist.is_initialized if dist.is_available() else bool
 
     def module_called(self, module: nn.Module, part: Part) -> None:
-        if not (part.leaves and self.is_distributed() and torch.is_grad_enabled()):
+        if not self.is_distributed():
+            return
+        self.record.announces_layers = True  # A larger model may hold the wrapper.
+        if not (part.leaves and torch.is_grad_enabled()):
             return
         if isinstance(module, DistributedDataParallel):
             self.record.safely(self._wrapper_called, module)

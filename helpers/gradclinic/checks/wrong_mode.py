@@ -43,8 +43,6 @@ class WrongMode(Check):
 
     def __init__(self, record: Record) -> None:
         super().__init__(record)
-        self.layer: Part | None = None  # the latest module to be called,
-        self.model: Part | None = None  # and the latest model with weights
         self.called_at: tuple[Part, Site] | None = None  # the latest call of a whole model
         self.has_modal_layers = False
         self.passes: dict[Site, Pass] = {}  # in train mode with grad on
@@ -54,14 +52,12 @@ class WrongMode(Check):
         self.targets: set[Site] = set()  # calls with grad off whose results entered a loss
 
     def module_called(self, module: nn.Module, part: Part) -> None:
-        self.layer = part
-        if part.leaves or part.parent:
-            self.model = part
-            if part.parent is None and (self.has_modal_layers or not self.record.backwards):
-                self.called_at = part, self.record.sites.here()
+        if part.leaves and not part.parent and (self.has_modal_layers or not self.record.backwards):
+            self.called_at = part, self.record.sites.here()
 
     def after_op(self, call: Call) -> None:
-        model = self.model and self.model.model
+        latest = self.record.names.latest_in_a_model
+        model = latest and latest.model
         module = model.module() if model else None
         is_training = _mode_of(call)
         if not model or module is None or is_training is None or self.record.backward is not None:
@@ -81,7 +77,8 @@ class WrongMode(Check):
             self.in_eval.setdefault(model, (call.site, call.name, False))
 
     def _ignores_eval(self, call: Call, model: Part) -> None:
-        layer = self.layer.module() if self.layer else None
+        latest = self.record.names.latest
+        layer = latest.module() if latest else None
         is_set = (
             call.site.library and layer is not None and self.record.names.last_mode_change(layer)
         )

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -56,9 +57,8 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def sequence_number(node: Node) -> int:
-    """Nodes are numbered in the order in which their thread made them."""
-    return node._sequence_nr()
+# Nodes are numbered in the order in which their thread made them.
+sequence_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
 def running_node() -> Node | None:

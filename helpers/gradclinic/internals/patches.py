@@ -27,6 +27,7 @@ from gradclinic.internals.compiler import is_in_compiled_code, never_compiled
 Function = Callable[..., Any]
 SCALER_METHODS = ("scale", "unscale_", "step", "update", "get_scale")
 COMPILED = "CompiledFunction"  # the custom Function that holds all of a compiled region
+CALLS_FORWARD = nn.Module._call_impl.__code__
 _CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
 if hasattr(torch.utils.checkpoint, f"{_CHECKPOINT_GENERATOR}_impl"):  # checkpoint() calls this one.
     _CHECKPOINT_GENERATOR += "_impl"

@@ -1,6 +1,7 @@
 """A tensor's private side: whether its values can be read, and where they are."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
 import torch
@@ -24,6 +25,10 @@ def is_plain(tensor: Tensor) -> bool:
     return _are_ordinary(_dispatch_keys(tensor).raw_repr())
 
 
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    return all(map(_are_ordinary, {keys.raw_repr() for keys in map(_dispatch_keys, tensors)}))
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Made by `is_grads_batched=True` or `vectorize=True`."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
@@ -37,5 +42,5 @@ def stored_rows(sparse: Tensor) -> Tensor:
     return sparse._indices()[0]
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors))
+def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(list(tensors)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
 from gradclinic.internals.autograd import next_sequence_number
-from gradclinic.watching.operations import Operation, Trait
+from gradclinic.watching.operations import SAFE_AT_TIMES, Operation, Trait
 from gradclinic.watching.source import Site
 
 if TYPE_CHECKING:
@@ -51,15 +51,20 @@ class Call:
             self.sources = self.inputs[len(self.written) or 1 :]
         elif traits & Trait.BORROWS_REST:
             self.sources = self.inputs[:1]
-        elif traits & Trait.DIVIDES and self.name != "rdiv" and _is_at_least_one(args[1:]):
-            self.traits |= Trait.FINITE
+        elif traits & SAFE_AT_TIMES:
+            self.traits |= safety_of(operation, args, kwargs)
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
-def _is_at_least_one(numbers: tuple[Any, ...]) -> bool:
-    return len(numbers) == 1 and type(numbers[0]) in (int, float) and abs(numbers[0]) >= 1
+def safety_of(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Attention with no mask cannot go wrong, and nor can dividing by a number of 1 or more."""
+    if operation.traits & Trait.ATTENDS:
+        mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+        return Trait.STABLE if mask is None else Trait.NONE
+    is_by_number = operation.name != "rdiv" and len(args) == 2 and type(args[1]) in (int, float)
+    return Trait.FINITE if is_by_number and abs(args[1]) >= 1 else Trait.NONE
 
 
 def tensors_in(

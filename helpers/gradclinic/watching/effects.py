@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradclinic.internals.autograd import hides_its_saves, next_sequence_number, version, view_base
-from gradclinic.watching import values
+from gradclinic.internals.autograd import hides_its_saves, version, view_base
 from gradclinic.watching.calls import Call, tensors_in
 from gradclinic.watching.cuts import hidden_by, join
-from gradclinic.watching.graph import Stamp
 from gradclinic.watching.leaves import Leaf
 from gradclinic.watching.memory import Memory, Write, WriteLink
-from gradclinic.watching.operations import Operation, Trait
-from gradclinic.watching.source import Site
+from gradclinic.watching.operations import Trait
 
 if TYPE_CHECKING:
     from gradclinic.watching.record import Record
@@ -27,7 +22,6 @@ if TYPE_CHECKING:
 NEEDS_PREPARING = Trait.OPAQUE | Trait.SHARES | Trait.DETACHES | Trait.LOOKS_UP
 _UNUSUAL = Trait.ESCAPES | Trait.SETS_REQUIRES_GRAD | Trait.SETS_GRAD | Trait.ATTRIBUTE
 _UNUSUAL |= Trait.CONSTRUCTS | Trait.OVERWRITES
-_INT = {int}
 
 
 def prepare(record: Record, call: Call) -> None:
@@ -81,48 +75,6 @@ def _weight_written(record: Record, call: Call, weight: Tensor, leaf: Leaf) -> N
         if is_descent or others & ~leaf.bit:
             record.leaves.moved_by_hand |= leaf.bit
     record.emit("weight_written", weight, leaf, call, is_descent)
-
-
-def note_routine(
-    record: Record, operation: Operation, site: Site, first_node: int, args: Any, returned: Any
-) -> bool:
-    """If it only combined tensors with history, or put plain data through a layer, stamp it and
-    tell no listener."""
-    if type(returned) is not Tensor or record.memories.any_shared:
-        return False
-    takes_parameter = takes_result = False
-    data = None
-    for each in args:
-        sort = type(each)
-        if sort is Parameter:
-            takes_parameter = True
-        elif sort is Tensor:
-            if each.requires_grad:
-                takes_result = True
-            elif data is None and record.tracer.is_plain_data(each):
-                data = each
-            else:
-                return False
-        elif sort is float:  # It may have come from .item().
-            if record.tracer.escapes or not math.isfinite(each):
-                return False
-        elif sort is tuple:  # Such as a stride. Data given to a convolution is checked there.
-            if data is not None or not _INT.issuperset(map(type, each)):
-                return False
-        elif each is not None and sort is not int and sort is not bool:
-            return False
-    traits, end = operation.traits, next_sequence_number()
-    has_weights = takes_parameter and traits & Trait.LAYER
-    if not (has_weights or takes_result and data is None):
-        return False
-    if end == first_node or returned.dtype is torch.float16 or not values.is_on_host(returned):
-        return False
-    stamp = Stamp(record.time, site, operation.name, traits, first_node, end, takes_parameter, True)
-    if data is not None:
-        record.unheard_data.append((stamp, weakref.ref(data), weakref.ref(view_base(data))))
-    record.graph.attach(stamp, returned.grad_fn)
-    record.saves.postpone(returned)
-    return True
 
 
 def note(record: Record, call: Call, returned: Any) -> None:

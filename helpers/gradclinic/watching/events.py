@@ -35,7 +35,8 @@ class Listener:
         """The program read a tensor's `grad` or `is_leaf`."""
 
     def module_called(self, module: nn.Module, part: Part) -> None:
-        """`part` has its name, and `module.training` its mode."""
+        """`part` has its name, and `module.training` its mode. For the layers that a forward
+        calls, set `record.announces_layers`."""
 
     def cast_reused(self, cast: Cast, call: Call, device_type: str) -> None: ...
 

@@ -77,7 +77,7 @@ class Leaves:
         return leaf if storage is not None and storage is storage_of(tensor) else None
 
     def bits(self, tensors: Iterable[Tensor]) -> int:
-        return sum({self.of(tensor).bit for tensor in tensors})
+        return sum({leaf.bit for leaf in map(self.of, tensors)})
 
     def among(self, bits: int) -> list[Leaf]:
         return [leaf for leaf in self.all if leaf.bit & bits]

@@ -49,10 +49,10 @@ class Movement(Listener):
         self.stepped |= step.leaves
         if step.leaves & ~self._started:
             new = [each for each in step.updates if not each.leaf.bit & self._started]
-            for weight, leaf, gradient in new:
-                self._start(
-                    weight, leaf, tensors.stored_rows(gradient) if gradient.is_sparse else None
-                )
+            with values.unseen():
+                for weight, leaf, gradient in new:
+                    rows = tensors.stored_rows(gradient) if gradient.is_sparse else None
+                    self._start(weight, leaf, rows)
             # The model is often gone before the watch closes. Its optimizer holds these anyway.
             pairs = [(each.weight, each.leaf) for each in new]
             self._finalizers.append(weakref.finalize(step.optimizer, self._at_the_end, pairs))
@@ -61,21 +61,22 @@ class Movement(Listener):
         if leaf.bit & self._record.leaves.moved_by_hand:
             self.written |= leaf.bit
             if not leaf.bit & self._started:
-                self._start(weight, leaf, None)
+                with values.unseen():
+                    self._start(weight, leaf, None)
 
     def _start(self, weight: Tensor, leaf: Leaf, rows: Tensor | None) -> None:
         self._started |= leaf.bit
-        with values.unseen():
-            sample = values.sample(weight, rows)
-            is_partial = rows is None and sample is not None and sample.numel() < weight.numel()
-            checksum = _checksum(weight) if is_partial else None
-            self._starts[leaf] = None if sample is None else Start(sample, checksum, rows)
+        sample = values.sample(weight, rows)
+        is_partial = rows is None and sample is not None and sample.numel() < weight.numel()
+        checksum = _checksum(weight) if is_partial else None
+        self._starts[leaf] = None if sample is None else Start(sample, checksum, rows)
 
     def _at_the_end(self, pairs: list[tuple[Tensor, Leaf]]) -> None:
         if os.getpid() == self._process:  # A forked worker collects garbage too.
             self._record.safely(self._measure, pairs)
 
     def _measure(self, pairs: Iterable[tuple[Tensor | None, Leaf]]) -> None:
+        measured, samples = [], []
         with values.unseen():
             for weight, leaf in pairs:
                 if weight is None or (start := self._starts.get(leaf)) is None:
@@ -87,7 +88,11 @@ class Movement(Listener):
                 has_moved = not torch.equal(now, then)
                 if not has_moved and start.checksum is not None and is_same_type:
                     has_moved = int(start.checksum) != int(_checksum(weight))
-                self._distances[leaf] = Distance(has_moved, _rms(now - then), _rms(then))
+                measured.append((leaf, has_moved))
+                samples += [now.sub_(then), then]
+            sizes = _rms(samples) if samples else []
+        for (leaf, has_moved), change, size in zip(measured, sizes[::2], sizes[1::2], strict=True):
+            self._distances[leaf] = Distance(has_moved, change, size)
 
     def distances(self) -> dict[Leaf, Distance]:
         """Weights whose values cannot be read, or that died unmeasured, are left out."""
@@ -114,6 +119,7 @@ def _checksum(weight: Tensor) -> Tensor:
     return bits.sum(dtype=bits.dtype)
 
 
-def _rms(sample: Tensor) -> float:
-    sizes = sample if sample.dtype is torch.float32 else sample.abs().float()
-    return torch.linalg.vector_norm(sizes).item() / math.sqrt(sample.numel())
+def _rms(samples: list[Tensor]) -> list[float]:
+    floats = (each if each.dtype is torch.float32 else each.abs().float() for each in samples)
+    pairs = zip(tensors.norms(floats), samples, strict=True)
+    return [norm.item() / math.sqrt(sample.numel()) for norm, sample in pairs]

@@ -106,6 +106,8 @@ class Names:
         self._taken: Counter[str] = Counter()
         self._modes = WeakIdKeyDictionary()
         self._sweep_at = 1024
+        self.latest: Part | None = None  # the latest module to be called,
+        self.latest_in_a_model: Part | None = None  # and the same leaving out, say, a loss
 
     @property
     def parts(self) -> list[Part]:

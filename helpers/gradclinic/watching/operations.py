@@ -39,6 +39,9 @@ class Trait:
         FLAT,  # Its derivative is zero.
         ADDS,
         STACKS,
+        JOINS,  # It takes a list of tensors.
+        SLICES,
+        ATTENDS,
         SUBTRACTS,
         SCALES,
         DIVIDES,
@@ -55,8 +58,9 @@ class Trait:
         TAKES_SCORES,
         TAKES_LOGS,
         MODAL,  # It behaves differently in training.
+        KEEPS_STATISTICS,
         COMPILED,
-    ) = (1 << bit for bit in range(41))
+    ) = (1 << bit for bit in range(45))
 
 
 # A name stands for all its forms: add for torch.add, x.add_ and x.__add__. One with underscores,
@@ -95,6 +99,9 @@ TABLE = {
         bernoulli poisson""",
     Trait.ADDS: "add radd iadd stack",
     Trait.STACKS: "stack",
+    Trait.JOINS: "cat concat stack",
+    Trait.SLICES: "getitem",
+    Trait.ATTENDS: "scaled_dot_product_attention",
     Trait.SUBTRACTS: "sub rsub isub subtract neg",
     Trait.SCALES: "mul rmul imul multiply dot foreach_mul",
     Trait.DIVIDES: "div divide truediv itruediv idiv rdiv reciprocal",
@@ -115,6 +122,7 @@ TABLE = {
         log_sigmoid""",
     Trait.TAKES_LOGS: "nll_loss kl_div ctc_loss",
     Trait.MODAL: "dropout dropout1d dropout2d dropout3d alpha_dropout batch_norm",
+    Trait.KEEPS_STATISTICS: "batch_norm",
 }
 TRAITS: dict[str, int] = {}
 for _trait, _names in TABLE.items():
@@ -123,7 +131,10 @@ for _trait, _names in TABLE.items():
 
 SAFE = Trait.VIEW | Trait.FINITE
 SAFE_IN_FLOAT32 = SAFE | Trait.STABLE
-_NOT_ROUTINE = Trait.IN_PLACE | Trait.DETACHES | Trait.BORROWS_FIRST | Trait.MODAL | Trait.LOOKS_UP
+SAFE_AT_TIMES = Trait.DIVIDES | Trait.ATTENDS  # See calls.safety_of.
+_OFTEN_ROUTINE = SAFE_IN_FLOAT32 | Trait.CASTS | SAFE_AT_TIMES
+_NOT_ROUTINE = Trait.IN_PLACE | Trait.KEEPS_STATISTICS | Trait.DETACHES | Trait.BORROWS_FIRST
+_NOT_ROUTINE |= Trait.LOOKS_UP
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
@@ -131,7 +142,7 @@ _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 class Operation:
     name: str
     traits: int = Trait.ANY
-    is_routine: bool = False  # Given tensors with history, all that it can do is to add nodes.
+    is_routine: bool = False  # It often is, and needs no look beforehand: see routine.py.
 
 
 @lru_cache(maxsize=4096)
@@ -146,8 +157,8 @@ def operation_of(func: Any) -> Operation:
     if not isinstance(func, _NATIVE):
         traits |= Trait.OPAQUE
     is_torchs = isinstance(func, _NATIVE) or getattr(functional, form, None) is func
-    is_plain = traits & SAFE_IN_FLOAT32 != 0 and not traits & _NOT_ROUTINE
-    return Operation(name, traits, is_torchs and is_plain)
+    is_plain = traits & Trait.SLICES or traits & _OFTEN_ROUTINE and not traits & _NOT_ROUTINE
+    return Operation(name, traits, is_torchs and bool(is_plain))
 
 
 def _attribute(name: str) -> Operation:

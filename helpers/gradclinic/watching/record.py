@@ -40,9 +40,10 @@ class Record:
         self.backward: Backward | None = None  # the innermost one that is running
         self.recomputing = 0  # how many checkpoints are
         self.runs: list[Run] = []  # of the checkpoints that the running call is in
-        self.allows_routine = False  # Whether listeners can do without hearing of routine calls.
+        self.allows_routine = True  # Whether listeners can do without hearing of routine calls.
         # The data that those calls were given: for each, its stamp, the tensor and its base.
         self.unheard_data: deque[tuple[Stamp, Any, Any]] = deque(maxlen=MAX_EVENTS)
+        self.announces_layers = False  # Whether one wants the calls that a model's forward makes.
         self.has_unseen_steps = False  # Some may have run in compiled code, or on another thread.
         self.blind_spots: dict[str, None] = {}
 

@@ -31,7 +31,7 @@ from gradclinic.internals.modes import (
     without_function_modes,
 )
 from gradclinic.internals.relay import Relay, Relays, drop_our_frames, real_caller
-from gradclinic.watching import effects
+from gradclinic.watching import effects, routine
 from gradclinic.watching.backward import Backward, gradient_lineage
 from gradclinic.watching.calls import Call
 from gradclinic.watching.casts import cast_spy
@@ -67,7 +67,8 @@ class Recorder(patches.Observer):
             record, traits = self.record, operation.traits
             if operation.is_routine and record.allows_routine and record.is_open:
                 may_write = kwargs and ("out" in kwargs or kwargs.get("inplace"))
-                if not (may_write or record.runs) and runs_as_written():
+                may_look_up = traits & Trait.SLICES and not routine.has_basic_index(args)
+                if not (may_write or may_look_up or record.runs) and runs_as_written():
                     return self._run_routine(operation, sys._getframe(1), func, args, kwargs)
             if traits & Trait.IGNORED and not is_tracing():  # A trace warns of these.
                 return func(*args, **kwargs)
@@ -101,8 +102,7 @@ class Recorder(patches.Observer):
             drop_our_frames(error)
             raise
         try:
-            given = (*args, *kwargs.values()) if kwargs else args
-            if not effects.note_routine(record, op, site, first_node, given, returned):
+            if not routine.note(record, op, site, first_node, args, kwargs, returned):
                 with without_function_modes():
                     effects.note(record, Call(op, args, kwargs, site, first_node), returned)
         except Exception as error:
@@ -317,12 +317,18 @@ class Recorder(patches.Observer):
                 record.safely(record.leaves.locate, leaf, tensor)
 
     def module_called(self, module: nn.Module, caller: FrameType) -> None:
-        record = self.record
-        part = record.names.known(module)
+        record, names = self.record, self.record.names
+        part = names.known(module)
         if part is None or not part.is_settled:
-            part = record.safely(record.names.called, module, caller)
-        if part is not None:
-            part.is_training = module.training
+            part = record.safely(names.called, module, caller)
+        if part is None:
+            return
+        part.is_training, names.latest = module.training, part
+        if part.parent or part.leaves:
+            names.latest_in_a_model = part
+        outer = caller.f_back
+        is_layer = part.parent and outer and outer.f_code is patches.CALLS_FORWARD
+        if record.announces_layers or not is_layer:
             record.emit("module_called", module, part)
 
     def mode_set(self, module: nn.Module) -> None:

@@ -9,6 +9,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import CodeType, FrameType
@@ -35,19 +36,11 @@ MAX_SITES = 20_000
 
 
 _adopted: tuple[str, ...] = ()
+_libraries_met: set[str] = set()
 
 
-class _Owners(dict[str, int]):
-    """Whose each file is. A dict, because every call into torch asks for each frame."""
-
-    def __missing__(self, file: str) -> int:
-        return self.setdefault(file, _find_owner(file))
-
-
-_owners = _Owners()
-
-
-def _find_owner(file: str) -> int:
+@cache
+def _owner(file: str) -> int:
     if file.startswith(_adopted):
         return USER
     if file.startswith(_OURS) or (file.startswith(_TORCH) and _PLUMBING.search(file)):
@@ -59,7 +52,8 @@ def adopt(places: Iterable[str]) -> None:
     """Count these files and folders as the learner's, wherever they are installed."""
     global _adopted
     _adopted += tuple(place + os.sep * os.path.isdir(place) for place in places)
-    _owners.clear()
+    _owner.cache_clear()
+    _libraries_met.clear()
 
 
 class Site(NamedTuple):
@@ -97,12 +91,16 @@ class Sites:
         """The innermost line of the learner's, from this frame outwards."""
         frame, library = frame or sys._getframe(1), None
         while frame is not None:
-            owner = _owners[(code := frame.f_code).co_filename]
+            owner = _owner((code := frame.f_code).co_filename)
             if owner == USER and code.co_name != RELAY:
                 break
-            if library is None and owner == LIBRARY and code.co_name not in _DECORATORS:
-                library = frame
+            if owner == LIBRARY:
+                _libraries_met.add(code.co_filename)
+                if library is None and code.co_name not in _DECORATORS:
+                    library = frame
             frame = frame.f_back
+            while library and frame and frame.f_code.co_filename in _libraries_met:
+                frame = frame.f_back  # A library's model is dozens of frames deep.
         else:
             return self.fallback or Site(*(_line_of(library) if library else ("<unknown>", 0)))
         inner, function, caller = frame, code, frame.f_back
@@ -111,7 +109,7 @@ class Sites:
             inner, function, caller = caller, caller.f_code, caller.f_back
         if not function.co_flags & CO_OPTIMIZED:
             caller = None
-        while caller is not None and _owners[(outer := caller.f_code).co_filename] != USER:
+        while caller is not None and _owner((outer := caller.f_code).co_filename) != USER:
             caller = caller.f_back
         key = (
             id(code),
@@ -169,11 +167,11 @@ def frames(start: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def is_user_file(file: str) -> bool:
-    return _owners[file] == USER
+    return _owner(file) == USER
 
 
 def is_users(frame: FrameType) -> bool:
-    return _owners[frame.f_code.co_filename] == USER and frame.f_code.co_name != RELAY
+    return _owner(frame.f_code.co_filename) == USER and frame.f_code.co_name != RELAY
 
 
 def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:

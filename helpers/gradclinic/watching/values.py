@@ -11,6 +11,7 @@ import ctypes
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -20,10 +21,12 @@ from gradclinic.internals import modes, tensors
 
 HASHED_ELEMENTS, SAMPLED_ELEMENTS = 1 << 16, 1 << 12
 MAX_WAITING = 10_000
+MANY = 8
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 FLOATS |= {torch.complex64, torch.complex128}
 UNKNOWN = 1.0  # the size of what cannot be read: finite, and not zero
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+is_on_host: Callable[[Tensor], bool] = attrgetter("is_cpu")
 
 
 class unseen:
@@ -41,10 +44,6 @@ class unseen:
     def __exit__(self, *error: object) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
-
-
-def is_on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
 
 
 def download(numbers: Tensor) -> list[float]:
@@ -96,6 +95,15 @@ def is_surely_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in FLOATS:
         return True
     return _is_at_hand(tensor) and _has_finite_sum(tensor.data)
+
+
+def are_surely_finite(given: Sequence[Tensor]) -> bool:
+    """The same for many, such as a model's gradients, in a few calls into torch."""
+    are_floats = len(given) >= MANY and FLOATS.issuperset([tensor.dtype for tensor in given])
+    if are_floats and all(map(is_on_host, given)) and tensors.are_plain(given):
+        with unseen():
+            return _has_finite_sum(torch.stack(tensors.norms(given)))
+    return all(map(is_surely_finite, given))
 
 
 def _has_finite_sum(values: Tensor) -> bool:
@@ -196,7 +204,8 @@ def sample(tensor: Tensor, rows: Tensor | None = None) -> Tensor | None:
         return None
     flat = (stored if rows is None else stored[rows]).flatten()
     count = flat.numel()
-    return flat[:: count // SAMPLED_ELEMENTS | 1].clone() if count else None
+    stride = count // SAMPLED_ELEMENTS | 1
+    return (flat if stride == 1 else flat[::stride]).clone() if count else None
 
 
 def as_integers(values: Tensor) -> Tensor:

@@ -1,0 +1,97 @@
+"""The short path, for the calls that make up most of a forward pass.
+
+A routine call only combines tensors with history, or puts plain data through a layer. It gets a
+stamp, and no listener hears of it. Whatever turns out to be more than that goes to effects.note.
+
+Each kernel empties the processor's caches, so here even a call of a small Python function costs a
+network half a percent of its step. That is why `note` is in one piece.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradclinic.internals.autograd import next_sequence_number, view_base
+from gradclinic.watching import values
+from gradclinic.watching.calls import safety_of
+from gradclinic.watching.graph import Stamp
+from gradclinic.watching.operations import SAFE_AT_TIMES, Operation, Trait
+from gradclinic.watching.source import Site
+
+if TYPE_CHECKING:
+    from gradclinic.watching.record import Record
+
+_PARTICULAR = Trait.SLICES | Trait.JOINS | SAFE_AT_TIMES | Trait.MODAL | Trait.CASTS
+_INT, _BASIC_INDEX = {int}, {int, slice, type(None), type(...)}
+
+
+def has_basic_index(args: tuple[Any, ...]) -> bool:
+    """As in x[0, :, None]. No tensor or list picks the elements, so no check has to look first."""
+    index = args[1]
+    return _BASIC_INDEX.issuperset(map(type, index if type(index) is tuple else [index]))
+
+
+def note(
+    record: Record,
+    operation: Operation,
+    site: Site,
+    first_node: int,
+    args: Any,
+    kwargs: Any,
+    returned: Any,
+) -> bool:
+    """Whether the call was routine, and so has been noted."""
+    if type(returned) is not Tensor or record.memories.any_shared:
+        return False
+    traits, end = operation.traits, next_sequence_number()
+    if end == first_node:  # x.to() and x.contiguous() often hand back x itself.
+        is_in_eval = traits & Trait.MODAL and kwargs.get("p") != 0
+        return bool(args) and returned is args[0] and not is_in_eval
+    if traits & _PARTICULAR:
+        if traits & Trait.SLICES:
+            args = args[:1]
+        elif traits & Trait.JOINS and args:
+            args = (*args[0], *args[1:])
+        elif traits & SAFE_AT_TIMES and (safety := safety_of(operation, args, kwargs)):
+            traits |= safety
+        else:
+            return False
+    takes_parameter = takes_result = False
+    data = None
+    for each in (*args, *kwargs.values()) if kwargs else args:
+        sort = type(each)
+        if sort is Parameter:
+            takes_parameter = True
+        elif sort is Tensor:
+            if each.requires_grad:
+                takes_result = True
+            elif data is None and record.tracer.is_plain_data(each):
+                data = each
+            else:
+                return False
+        elif sort is float:  # It may have come from .item().
+            if record.tracer.escapes or not math.isfinite(each):
+                return False
+        elif sort is tuple:  # Such as a stride. Data given to a convolution is checked there.
+            if data is not None or not _INT.issuperset(map(type, each)):
+                return False
+        elif each is not None and sort is not int and sort is not bool:
+            return False
+    if not (takes_result and data is None or takes_parameter and traits & Trait.LAYER):
+        return False
+    if takes_parameter and not record.backwards:  # No check has met these weights yet.
+        return False
+    if returned.dtype is torch.float16 or not values.is_on_host(returned):
+        return False
+    stamp = Stamp(record.time, site, operation.name, traits, first_node, end, takes_parameter, True)
+    if data is not None:
+        record.unheard_data.append((stamp, weakref.ref(data), weakref.ref(view_base(data))))
+    record.graph.attach(stamp, returned.grad_fn)
+    record.saves.postpone(returned)
+    return True
