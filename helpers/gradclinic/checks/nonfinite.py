@@ -366,6 +366,8 @@ class Nonfinite(Check):
                 weight.data[tensors.stored_rows(gradient)] if gradient.is_sparse else weight
             )
             owners.append((leaf, self.birth_of(gradient) if self.has_births else None))
+        if values.are_surely_finite(examined):
+            examined, owners = [], []
         self.record.readings.sizes(examined, partial(self._judge_step, birth, owners))
 
     def _judge_step(

@@ -82,7 +82,7 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
     for name, child in module.named_children():
         yield f".{name}", child, True
     for name, value in list(vars(module).items()):
-        if name[0] != "_" and type(value) in (list, tuple, dict):
+        if type(value) in (list, tuple, dict) and value and name[0] != "_":
             for key, item in value.items() if type(value) is dict else enumerate(value):
                 if not issubclass(type(item), nn.Module):
                     break
@@ -149,7 +149,9 @@ class Names:
         if next(module.parameters(), None) is not None:  # A loss may be made anew at every step.
             models = [(part.name, part.module()) for part in self._models]
             for name, owner in [*models, *reversed(visible(nn.Module, frames()))]:
-                if owner is not None and id(module) in (family := _family(owner)):
+                if owner is module:
+                    owners.append((1, owner, name))
+                elif owner is not None and id(module) in (family := _family(owner)):
                     owners.append((len(family), owner, name))
         return max(owners, key=lambda each: each[0], default=(0, module, type(module).__name__))[1:]
 

@@ -69,7 +69,9 @@ class Recorder(patches.Observer):
                 may_write = kwargs and ("out" in kwargs or kwargs.get("inplace"))
                 may_look_up = traits & Trait.SLICES and not routine.has_basic_index(args)
                 if not (may_write or may_look_up or record.runs) and runs_as_written():
-                    return self._run_routine(operation, sys._getframe(1), func, args, kwargs)
+                    caller = sys._getframe(1)
+                    caller = real_caller(caller) if traits & Trait.OPAQUE else caller
+                    return self._run_routine(operation, caller, func, args, kwargs)
             if traits & Trait.IGNORED and not is_tracing():  # A trace warns of these.
                 return func(*args, **kwargs)
             caller = real_caller(sys._getframe(1))
@@ -91,20 +93,20 @@ class Recorder(patches.Observer):
         self, op: Operation, caller: FrameType, func: Any, args: Any, kwargs: Any
     ) -> Any:
         """Most calls of a forward pass only need a stamp, so we make a Call only if we must."""
-        caller = real_caller(caller) if op.traits & Trait.OPAQUE else caller
-        record, relay = self.record, self.relays.standing_in_for(caller)
-        site, first_node = record.sites.here(caller), next_sequence_number()
+        record, first_node = self.record, next_sequence_number()
         record.time += 1
         try:
-            returned = relay(func, args, kwargs)
+            returned = self.relays.standing_in_for(caller)(func, args, kwargs)
         except Exception as error:
-            record.safely(self._failed, "op_failed", Call(op, args, kwargs, site), error)
+            call = Call(op, args, kwargs, record.sites.here(caller))
+            record.safely(self._failed, "op_failed", call, error)
             drop_our_frames(error)
             raise
         try:
-            if not routine.note(record, op, site, first_node, args, kwargs, returned):
+            if not routine.note(record, op, caller, first_node, args, kwargs, returned):
+                call = Call(op, args, kwargs, record.sites.here(caller), first_node)
                 with without_function_modes():
-                    effects.note(record, Call(op, args, kwargs, site, first_node), returned)
+                    effects.note(record, call, returned)
         except Exception as error:
             record.admit(error)
         return returned

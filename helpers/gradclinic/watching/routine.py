@@ -2,15 +2,13 @@
 
 A routine call only combines tensors with history, or puts plain data through a layer. It gets a
 stamp, and no listener hears of it. Whatever turns out to be more than that goes to effects.note.
-
-Each kernel empties the processor's caches, so here even a call of a small Python function costs a
-network half a percent of its step. That is why `note` is in one piece.
 """
 
 from __future__ import annotations
 
 import math
 import weakref
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +20,6 @@ from gradclinic.watching import values
 from gradclinic.watching.calls import safety_of
 from gradclinic.watching.graph import Stamp
 from gradclinic.watching.operations import SAFE_AT_TIMES, Operation, Trait
-from gradclinic.watching.source import Site
 
 if TYPE_CHECKING:
     from gradclinic.watching.record import Record
@@ -40,7 +37,7 @@ def has_basic_index(args: tuple[Any, ...]) -> bool:
 def note(
     record: Record,
     operation: Operation,
-    site: Site,
+    caller: FrameType,
     first_node: int,
     args: Any,
     kwargs: Any,
@@ -89,6 +86,7 @@ def note(
         return False
     if returned.dtype is torch.float16 or not values.is_on_host(returned):
         return False
+    site = record.sites.here(caller)
     stamp = Stamp(record.time, site, operation.name, traits, first_node, end, takes_parameter, True)
     if data is not None:
         record.unheard_data.append((stamp, weakref.ref(data), weakref.ref(view_base(data))))

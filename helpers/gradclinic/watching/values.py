@@ -21,7 +21,7 @@ from gradclinic.internals import modes, tensors
 
 HASHED_ELEMENTS, SAMPLED_ELEMENTS = 1 << 16, 1 << 12
 MAX_WAITING = 10_000
-MANY = 8
+MANY, SMALL = 8, 1 << 12
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 FLOATS |= {torch.complex64, torch.complex128}
 UNKNOWN = 1.0  # the size of what cannot be read: finite, and not zero
@@ -99,11 +99,15 @@ def is_surely_finite(tensor: Tensor) -> bool:
 
 def are_surely_finite(given: Sequence[Tensor]) -> bool:
     """The same for many, such as a model's gradients, in a few calls into torch."""
-    are_floats = len(given) >= MANY and FLOATS.issuperset([tensor.dtype for tensor in given])
-    if are_floats and all(map(is_on_host, given)) and tensors.are_plain(given):
-        with unseen():
-            return _has_finite_sum(torch.stack(tensors.norms(given)))
-    return all(map(is_surely_finite, given))
+    are_floats = len(given) >= MANY and FLOATS.issuperset(map(attrgetter("dtype"), given))
+    if not (are_floats and all(map(is_on_host, given)) and tensors.are_plain(given)):
+        return all(map(is_surely_finite, given))
+    biases: list[Tensor] = []  # For these, a call of their own would cost more than a copy.
+    others: list[Tensor] = []
+    for tensor in given:
+        (biases if tensor.dim() == 1 and tensor.numel() < SMALL else others).append(tensor)
+    with unseen():
+        return all(map(_has_finite_sum, [torch.cat(biases), *others] if biases else others))
 
 
 def _has_finite_sum(values: Tensor) -> bool:
