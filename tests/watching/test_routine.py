@@ -11,6 +11,7 @@ from torch import nn
 from gradclinic import watch
 from gradclinic.watching import effects, recorder
 
+attend = F.scaled_dot_product_attention
 FAULTS = {
     "inplace=True": ("inplace-write", lambda h, norm: F.relu(h.tanh(), inplace=True)),
     "a write after silu": ("inplace-write", lambda h, norm: F.silu(h) + h.add_(1)),
@@ -22,6 +23,17 @@ FAULTS = {
     "dividing by a tiny number": ("nonfinite", lambda h, norm: h / 1e-44),
     "dividing a number": ("nonfinite", lambda h, norm: 2 / h.relu()),
     "a NaN in the data": ("nonfinite", lambda h, norm: norm(torch.full_like(h, math.nan) / 255)),
+    "a NaN among those joined": (
+        "nonfinite",
+        lambda h, norm: torch.cat([h, h.detach() * math.nan]),
+    ),
+    "a NaN in a mask": ("nonfinite", lambda h, norm: attend(h, h, h, torch.tensor([[math.nan]]))),
+    "a cast that overflows": ("nonfinite", lambda h, norm: (h.double() * 1e40).float()),
+    "a write to a slice": ("inplace-write", lambda h, norm: h.exp()[:, None].mul_(2)),
+    "a write after attention": (
+        "inplace-write",
+        lambda h, norm: attend(*[h[None, None]] * 3).mul_(2),
+    ),
     "adding .item()": ("graph-cut", lambda h, norm: h.mean() + h.square().mean().item()),
 }
 
@@ -53,8 +65,50 @@ def test_a_late_fault_is_told_as_on_the_long_path(name, monkeypatch):
     assert short == findings(late) and [each for each, _ in short] == [kind]
 
 
-def test_activations_and_norms_take_the_short_path(monkeypatch):
-    long, note = [], effects.note
-    monkeypatch.setattr(effects, "note", lambda *args: long.append(args[1].name) or note(*args))
+@pytest.fixture
+def long_path(monkeypatch):
+    """The names of the calls that take it."""
+    names, note = [], effects.note
+    monkeypatch.setattr(effects, "note", lambda *args: names.append(args[1].name) or note(*args))
+    return names
+
+
+def test_layers_take_the_short_path_once_their_weights_have_been_checked(long_path):
     assert findings(lambda h, norm: F.silu(norm(h)) * 0.5) == []
-    assert [long.count(name) for name in ("linear", "layer_norm", "silu", "mul")] == [1, 1, 0, 0]
+    counts = [long_path.count(name) for name in ("linear", "layer_norm", "silu", "mul")]
+    assert counts == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "routine", "other"),
+    [
+        ("div", lambda h: h / 8, lambda h: h / 0.5),
+        ("to", lambda h: h.to("cpu"), lambda h: h.to(torch.float64)),
+        ("getitem", lambda h: h[0, ..., None], lambda h: h[[0, 1]]),
+        ("cat", lambda h: torch.cat([h, h], dim=1), lambda h: torch.cat([h, torch.ones(2, 2)])),
+        ("dropout", lambda h: F.dropout(h, 0.0), lambda h: F.dropout(h, 0.5, training=False)),
+        (attend.__name__, lambda h: attend(h, h, h), lambda h: attend(h, h, h, attn_mask=h)),
+    ],
+)
+def test_the_arguments_decide_whether_a_call_is_routine(long_path, name, routine, other):
+    hidden = torch.ones(2, 2, requires_grad=True).exp()
+    with watch():
+        routine(hidden)
+        assert name not in long_path
+        other(hidden)
+        assert name in long_path
+
+
+@pytest.mark.parametrize("ruined", ["0.bias", "7.weight"])
+def test_one_bad_gradient_among_many_is_found(ruined):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch() as report:
+        for step in range(3):
+            if step == 2:
+                model.get_parameter(ruined).register_hook(lambda gradient: gradient * math.inf)
+            optimizer.zero_grad()
+            model(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+    (finding,) = report.findings
+    assert "during backward" in finding.summary and f"model.{ruined}" in str(finding)

@@ -343,8 +343,10 @@ class Recorder(patches.Observer):
 
     def clearing_gradients(self, owner: Optimizer | nn.Module) -> None:
         def report() -> None:
-            weights = owner.parameters() if isinstance(owner, nn.Module) else weights_of(owner)
-            leaves = self.record.leaves.bits(w for w in weights if not is_lazy(w))
+            if isinstance(owner, nn.Module):
+                leaves = self.record.leaves.bits(w for w in owner.parameters() if not is_lazy(w))
+            else:
+                leaves = self.record.leaves.bits(weights_of(owner))
             self.record.emit("grads_cleared", leaves, self.record.sites.here())
 
         self.record.safely(report)

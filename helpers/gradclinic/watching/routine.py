@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gradclinic.watching.record import Record
 
 _PARTICULAR = Trait.SLICES | Trait.JOINS | SAFE_AT_TIMES | Trait.MODAL | Trait.CASTS
-_INT, _BASIC_INDEX = {int}, {int, slice, type(None), type(...)}
+_BASIC_INDEX = {int, slice, type(None), type(...)}
 
 
 def has_basic_index(args: tuple[Any, ...]) -> bool:
@@ -76,7 +76,7 @@ def note(
             if record.tracer.escapes or not math.isfinite(each):
                 return False
         elif sort is tuple:  # Such as a stride. Data given to a convolution is checked there.
-            if data is not None or not _INT.issuperset(map(type, each)):
+            if data is not None:
                 return False
         elif each is not None and sort is not int and sort is not bool:
             return False

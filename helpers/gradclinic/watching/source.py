@@ -36,16 +36,18 @@ MAX_SITES = 20_000
 
 
 _adopted: tuple[str, ...] = ()
-_libraries_met: set[str] = set()
+_not_theirs: set[str] = set()  # the files that _owner has found to be someone else's
 
 
 @cache
 def _owner(file: str) -> int:
     if file.startswith(_adopted):
         return USER
-    if file.startswith(_OURS) or (file.startswith(_TORCH) and _PLUMBING.search(file)):
-        return HIDDEN
-    return LIBRARY if file.startswith(_LIBRARIES) or _GENERATED.search(file) else USER
+    is_hidden = file.startswith(_OURS) or (file.startswith(_TORCH) and _PLUMBING.search(file))
+    if not (is_hidden or file.startswith(_LIBRARIES) or _GENERATED.search(file)):
+        return USER
+    _not_theirs.add(file)
+    return HIDDEN if is_hidden else LIBRARY
 
 
 def adopt(places: Iterable[str]) -> None:
@@ -53,7 +55,7 @@ def adopt(places: Iterable[str]) -> None:
     global _adopted
     _adopted += tuple(place + os.sep * os.path.isdir(place) for place in places)
     _owner.cache_clear()
-    _libraries_met.clear()
+    _not_theirs.clear()
 
 
 class Site(NamedTuple):
@@ -88,38 +90,34 @@ class Sites:
         self._callers_of_line: dict[Site, set[Site | None]] = {}
 
     def here(self, frame: FrameType | None = None) -> Site:
-        """The innermost line of the learner's, from this frame outwards."""
-        frame, library = frame or sys._getframe(1), None
-        while frame is not None:
-            owner = _owner((code := frame.f_code).co_filename)
-            if owner == USER and code.co_name != RELAY:
-                break
-            if owner == LIBRARY:
-                _libraries_met.add(code.co_filename)
-                if library is None and code.co_name not in _DECORATORS:
-                    library = frame
+        """The innermost line of the learner's, from this frame outwards.
+
+        This runs for every call into torch. Three frames nearly always decide the answer, so we
+        try those before working it out.
+        """
+        first = frame = frame or sys._getframe(1)
+        while frame and frame.f_code.co_filename in _not_theirs:
             frame = frame.f_back
-            while library and frame and frame.f_code.co_filename in _libraries_met:
-                frame = frame.f_back  # A library's model is dozens of frames deep.
+        if frame is None:
+            return self._work_out(first)
+        caller = frame.f_back if frame.f_code.co_flags & CO_OPTIMIZED else None
+        while caller and caller.f_code.co_filename in _not_theirs:
+            caller = caller.f_back
+        found = self._known.get(_key(frame, first, caller))
+        return found[0] if found else self._work_out(first)
+
+    def _work_out(self, first: FrameType) -> Site:
+        library = None
+        for frame in frames(first):
+            if is_users(frame):
+                break
+            code = frame.f_code
+            if not library and _owner(code.co_filename) == LIBRARY:
+                library = None if code.co_name in _DECORATORS else frame
         else:
             return self.fallback or Site(*(_line_of(library) if library else ("<unknown>", 0)))
-        inner, function, caller = frame, code, frame.f_back
-        # A comprehension, or a lambda that is called at once, is part of the line that holds it.
-        while function.co_name[0] == "<" and caller and _is_one_line(inner, caller):
-            inner, function, caller = caller, caller.f_code, caller.f_back
-        if not function.co_flags & CO_OPTIMIZED:
-            caller = None
-        while caller is not None and _owner((outer := caller.f_code).co_filename) != USER:
-            caller = caller.f_back
-        key = (
-            id(code),
-            frame.f_lasti,
-            library and id(library.f_code),
-            library and library.f_lasti,
-            caller and id(outer),
-            caller and caller.f_lasti,
-        )
-        found = self._known.get(key)
+        caller = _caller_of(frame)
+        found = self._known.get(key := _key(frame, library or frame, caller))
         return found[0] if found else self._add(key, frame, library, caller)
 
     def _add(
@@ -141,6 +139,24 @@ class Sites:
 
     def has_several_callers(self, site: Site) -> bool:
         return len(self._callers_of_line.get(site.own_line, ())) > 1
+
+
+def _key(own: FrameType, inner: FrameType, caller: FrameType | None) -> Hashable:
+    called_from = caller and (id(caller.f_code), caller.f_lasti)
+    return id(own.f_code), own.f_lasti, id(inner.f_code), inner.f_lasti, called_from
+
+
+def _caller_of(frame: FrameType) -> FrameType | None:
+    """The learner's frame that called this one's function."""
+    caller = frame.f_back
+    # A comprehension, or a lambda that is called at once, is part of the line that holds it.
+    while frame.f_code.co_name[0] == "<" and caller and _is_one_line(frame, caller):
+        frame, caller = caller, caller.f_back
+    if not frame.f_code.co_flags & CO_OPTIMIZED:
+        return None
+    while caller is not None and _owner(caller.f_code.co_filename) != USER:
+        caller = caller.f_back
+    return caller
 
 
 def _line_of(frame: FrameType) -> tuple[str, int]:

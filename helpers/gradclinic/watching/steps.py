@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from gradclinic.internals.autograd import version
@@ -37,7 +37,8 @@ class Holder:
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [w for group in optimizer.param_groups for w in group["params"] if not is_lazy(w)]
+    held = (w for group in optimizer.param_groups for w in group["params"])
+    return [weight for weight in held if type(weight) is Parameter or not is_lazy(weight)]
 
 
 class Optimizers:
@@ -150,18 +151,16 @@ class Step:
     def finish(self) -> None:
         if not self._has_begun:
             self.begin()
-        record, write = self._record, None
+        record, by_versions = self._record, defaultdict(list)
         record.time += 1
         for weight, leaf, before in self._weights:
             after = version(weight)
             if after != before or leaf.bit & self.leaves:
-                if write is None or (write.before, write.after) != (before, after):
-                    is_counted = after != before
-                    write = Write(
-                        record.time, self.site, self.name, before, after, is_counted, True
-                    )
-                record.saves.note_write(leaf.memory, write)
+                by_versions[before, after].append(leaf.memory)
                 record.leaves.locate(leaf, weight)
+        for (before, after), memories in by_versions.items():
+            write = Write(record.time, self.site, self.name, before, after, after != before, True)
+            record.saves.note_step(memories, write)
         record.leaves.read = 0
         record.emit("after_step", self)
         self.holder.steps += 1

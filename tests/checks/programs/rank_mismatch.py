@@ -63,6 +63,22 @@ def broken_inner_parts_after_a_healthy_step(model, opt, x, y):
         update(opt, F.mse_loss(ddp.module[2](features), y))
 
 
+def broken_wrapper_inside_a_larger_model(model, opt, x, y):
+    class Task(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = DDP(model)
+
+        def forward(self, inputs):
+            out = self.net.module(inputs)  # blame
+            return F.mse_loss(out, y)
+
+    with process_group():
+        task = Task()
+        for _ in range(2):
+            update(opt, task(x))
+
+
 def broken_with_a_logged_loss_and_clipping(model, opt, x, y):
     with process_group():
         ddp = DDP(model)
