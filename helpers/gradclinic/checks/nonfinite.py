@@ -146,7 +146,7 @@ class Nonfinite(Check):
 
     def _is_finite(self, call: Call) -> bool:
         if call.traits & Trait.PARTIAL and call.written:
-            # It only copies, like cat. Values from outside torch have met no check before.
+            # Like cat and add, it is left to the next check, but for values from outside torch.
             known = self.record.memories.known
             new = [t for t in call.inputs[1:] if (memory := known(t)) and memory.is_exposed]
             return all(map(math.isfinite, call.numbers)) and all(map(is_surely_finite, new))
