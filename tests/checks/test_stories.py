@@ -44,3 +44,15 @@ def test_zero_grad_is_not_sent_to_where_it_would_undo_accumulation(batches, when
                 model(torch.ones(2)).sum().backward()
             opt.step()
     assert when in report.findings[0].fix
+
+
+def test_a_hand_written_update_is_told_of_all_the_gradients_that_it_reuses():
+    model = nn.Linear(2, 1)
+    with watch() as report:
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.1 * weight.grad
+    (finding,) = report.findings
+    assert "model.weight and model.bias" in finding.summary

@@ -108,16 +108,21 @@ class ZeroGrad(Check):
     ) -> None:
         if again := updater.uncleared & leaves:  # No backward has come between the two steps.
             self._look_at(updater, {k: each for k, each in gradients.items() if k.bit & again})
-        if updater.stale & leaves and site.own_line not in self.kept:
+        known = self.kept.get(site.own_line)
+        told = known.leaves if known else 0  # A hand-written update takes one weight at a time.
+        if updater.stale & leaves & ~told:
             self.record.readings.settle()
             if stale := updater.stale & leaves:
-                self._report_reuse(updater, stale, site)
+                found = self._reuse(updater, stale | told, site)
+                self.keep(
+                    replace(found, step=self.kept.pop(site.own_line).step) if known else found
+                )
         if used := [each for each in self.passes.values() if each.waiting & leaves]:
             updater.batches = max(each.summed for each in used)
         for each in used:
             each.waiting, each.summed, each.used = 0, 0, each.used + 1
 
-    def _report_reuse(self, updater: Updater, stale: int, site: Site) -> None:
+    def _reuse(self, updater: Updater, stale: int, site: Site) -> Finding:
         summary = (
             f"This step uses gradients of {self.named(stale)} that an earlier step already used: "
             "nothing cleared them in between, and backward() adds to what is there."
@@ -127,7 +132,7 @@ class ZeroGrad(Check):
         when = "after each update" if updater.batches > 1 else "before backward()"
         fix = f"call zero_grad(), or set each .grad to None, once for each step: {when}."
         no_help = "a lower learning rate, which only hides it."
-        self.keep(self.finding(site, summary, story, fix, no_help, leaves=stale))
+        return self.finding(site, summary, story, fix, no_help, leaves=stale)
 
     def _mark_used(self, updater: Updater, gradients: dict[Leaf, Tensor], leaves: int) -> None:
         time = self.record.time
