@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradclinic.watching.operations import TABLE, TRAITS, Trait, operation_of
+from gradclinic.watching.operations import TABLE, TRAITS, Trait, is_view_node, operation_of
 
 HOMES = [torch, torch.Tensor, torch.nn.functional, torch._C, torch._C._nn, torch._C._linalg]
 HOMES += [torch._C._VariableFunctions, torch.ops.profiler]
@@ -52,3 +52,12 @@ def test_only_torchs_own_functions_are_routine():
 
     functions = [torch.nn.functional.silu, torch.Tensor.add, silu, torch.Tensor.add_]
     assert [operation_of(each).is_routine for each in functions] == [True, True, False, False]
+
+
+def test_a_view_is_known_by_the_name_of_its_node():
+    class View(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sqrt())
+
+    x = torch.ones(2, 2, requires_grad=True)
+    results = [x.view(4), x.t(), x[0], x.unsqueeze(0), x.sqrt(), x.tan(), View.apply(x)]
+    assert [is_view_node(each.grad_fn.name()) for each in results] == [True] * 4 + [False] * 3

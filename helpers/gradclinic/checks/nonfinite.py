@@ -28,7 +28,7 @@ from gradclinic.watching.calls import Call
 from gradclinic.watching.graph import Stamp, node_of
 from gradclinic.watching.leaves import Leaf
 from gradclinic.watching.memory import Memory
-from gradclinic.watching.operations import SAFE, SAFE_IN_FLOAT32, Trait
+from gradclinic.watching.operations import SAFE, SAFE_IN_FLOAT32, Trait, is_view_node
 from gradclinic.watching.record import Record
 from gradclinic.watching.source import Site
 from gradclinic.watching.steps import ScalerCall, Step
@@ -463,6 +463,7 @@ class Probe:
         hook_all = not all(map(values.is_on_host, backward.losses))
         for node, stamp in (backward.stamps if hook_all else backward.notable).items():
             is_safe = stamp.traits & (SAFE_IN_FLOAT32 | Trait.AVERAGES) and not stamp.is_half
+            is_safe = is_safe or not stamp.is_half and is_view_node(node.name())  # in a longer call
             if hook_all or not is_safe or check.has_births and stamp in check.births:
                 self._hook(node)
 

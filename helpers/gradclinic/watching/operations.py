@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.nn import functional
 
+from gradclinic.internals.node_names import torchs_operation_in
+
 
 class Trait:
     """Bits to combine with |. They are plain ints because an enum's & would run for every call."""
@@ -159,6 +161,11 @@ def operation_of(func: Any) -> Operation:
     is_torchs = isinstance(func, _NATIVE) or getattr(functional, form, None) is func
     is_plain = traits & Trait.SLICES or traits & _OFTEN_ROUTINE and not traits & _NOT_ROUTINE
     return Operation(name, traits, is_torchs and bool(is_plain))
+
+
+@lru_cache(maxsize=4096)
+def is_view_node(name: str) -> bool:
+    return TRAITS.get(torchs_operation_in(name), Trait.NONE) & Trait.VIEW != 0
 
 
 def _attribute(name: str) -> Operation:
