@@ -462,9 +462,10 @@ class Probe:
         self._hooked: set[Node] = set()
         hook_all = not all(map(values.is_on_host, backward.losses))
         for node, stamp in (backward.stamps if hook_all else backward.notable).items():
-            is_safe = stamp.traits & (SAFE_IN_FLOAT32 | Trait.AVERAGES) and not stamp.is_half
-            is_safe = is_safe or not stamp.is_half and is_view_node(node.name())  # in a longer call
-            if hook_all or not is_safe or check.has_births and stamp in check.births:
+            is_suspect = hook_all or stamp.is_half or check.has_births and stamp in check.births
+            is_safe = stamp.traits & (SAFE_IN_FLOAT32 | Trait.AVERAGES)
+            # A view inside a longer call has that call's stamp.
+            if is_suspect or not (is_safe or is_view_node(node.name())):
                 self._hook(node)
 
     def _hook(self, node: Node) -> None:

@@ -176,16 +176,6 @@ class Saves:
         self._record.timeline.moments.append(written(memory, write))
         return end
 
-    def note_step(self, memories: list[Memory], write: Write) -> None:
-        """The same for all the weights that one step wrote."""
-        time, what, _, after, site = written(memories[0], write)
-        for memory in memories:
-            link, end = WriteLink(write), memory.last_link
-            memory.last_link = link
-            if end is not None:
-                end.next = link
-        self._record.timeline.moments += (Moment(time, what, m, after, site) for m in memories)
-
     def note_writes(self, call: Call, versions: list[int]) -> dict[Memory, WriteLink]:
         """Record what the call wrote, declared or not. Returns where each chain ended before."""
         self.catch_up()  # An undeclared write gave no warning.

@@ -112,8 +112,8 @@ class Sites:
             if is_users(frame):
                 break
             code = frame.f_code
-            if not library and _owner(code.co_filename) == LIBRARY:
-                library = None if code.co_name in _DECORATORS else frame
+            if _owner(code.co_filename) == LIBRARY and code.co_name not in _DECORATORS:
+                library = library or frame
         else:
             return self.fallback or Site(*(_line_of(library) if library else ("<unknown>", 0)))
         caller = _caller_of(frame)

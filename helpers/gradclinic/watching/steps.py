@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
@@ -151,16 +151,18 @@ class Step:
     def finish(self) -> None:
         if not self._has_begun:
             self.begin()
-        record, by_versions = self._record, defaultdict(list)
+        record, write = self._record, None
         record.time += 1
         for weight, leaf, before in self._weights:
             after = version(weight)
             if after != before or leaf.bit & self.leaves:
-                by_versions[before, after].append(leaf.memory)
+                if write is None or (write.before, write.after) != (before, after):
+                    is_counted = after != before
+                    write = Write(
+                        record.time, self.site, self.name, before, after, is_counted, True
+                    )
+                record.saves.note_write(leaf.memory, write)
                 record.leaves.locate(leaf, weight)
-        for (before, after), memories in by_versions.items():
-            write = Write(record.time, self.site, self.name, before, after, after != before, True)
-            record.saves.note_step(memories, write)
         record.leaves.read = 0
         record.emit("after_step", self)
         self.holder.steps += 1
