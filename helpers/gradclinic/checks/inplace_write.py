@@ -45,6 +45,8 @@ class InplaceWrite(Check):
     def backward_failed(self, backward: Backward, error: str) -> None:
         """Torch's message has the shape and both versions: find the save that it describes."""
         described = messages.overwritten(error)
+        if messages.BASE_WRITTEN in error:
+            self._piece_overwritten(backward, error)
         if described is None:
             return
         saves = [
@@ -65,6 +67,16 @@ class InplaceWrite(Check):
                 saved.moment = saved.moment._replace(version=described.expected)
                 self._overwritten(backward, node, stamp, saved, write, described.found, error)
                 return
+
+    def _piece_overwritten(self, backward: Backward, error: str) -> None:
+        """For a saved piece of chunk, split or unbind, torch has other words, and no versions."""
+        for node, stamp in backward.in_running_order():
+            for saved in self.record.saves.of(node, stamp):
+                writes = [each for each in saved.earlier.later_writes() if each.is_counted]
+                if writes and messages.BASE_WRITTEN in (unpack_error(node, saved.name) or ""):
+                    found = writes[-1].after
+                    self._overwritten(backward, node, stamp, saved, writes[0], found, error)
+                    return
 
     def _overwritten(
         self,

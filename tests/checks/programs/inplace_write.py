@@ -255,3 +255,11 @@ def broken_early_in_a_large_graph(model, x):
         state = state.sin()
     first.detach().zero_()  # blame
     state.sum().backward()
+
+
+def broken_whole_written_after_a_piece_was_saved(model, x):
+    hidden = model[0](x)
+    value, gate = hidden.chunk(2, dim=1)
+    gated = value * gate.sigmoid()
+    hidden += 1  # blame
+    gated.sum().backward()
