@@ -198,3 +198,16 @@ def test_probes_ignore_the_callers_modes():
     plain = [check() for check in checks]
     with torch.inference_mode(), torch.autocast("cpu", cache_enabled=False):
         assert [check.__wrapped__() for check in checks] == plain
+
+
+def test_the_timeline_keeps_the_latest_writes_of_many_steps(monkeypatch):
+    monkeypatch.setattr("gradclinic.watching.record.MAX_EVENTS", 20)
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4)))
+    optimizer, start = torch.optim.SGD(model.parameters()), model[0].weight._version
+    with watch() as report:
+        for _ in range(60):
+            optimizer.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    versions = sorted(each.version - start for each in report._record.timeline.latest())
+    assert versions == [58] * 4 + [59] * 8 + [60] * 8

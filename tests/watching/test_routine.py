@@ -34,6 +34,11 @@ FAULTS = {
         "inplace-write",
         lambda h, norm: attend(*[h[None, None]] * 3).mul_(2),
     ),
+    "a write to a part": ("inplace-write", lambda h, norm: h.chunk(2)[1].mul_(2)),
+    "a write after a split": (
+        "inplace-write",
+        lambda h, norm: h.chunk(2)[1].sin() + h.add_(1)[:8],
+    ),
     "adding .item()": ("graph-cut", lambda h, norm: h.mean() + h.square().mean().item()),
 }
 
@@ -83,6 +88,9 @@ def test_layers_take_the_short_path_once_their_weights_have_been_checked(long_pa
     ("name", "routine", "other"),
     [
         ("div", lambda h: h / 8, lambda h: h / 0.5),
+        ("div", lambda h: h.div(8), lambda h: h.div(8, rounding_mode="floor")),
+        ("chunk", lambda h: h.chunk(2), lambda h: h.detach().chunk(2)),
+        ("gelu", lambda h: F.gelu(h, approximate="tanh"), lambda h: F.gelu(h.detach())),
         ("to", lambda h: h.to("cpu"), lambda h: h.to(torch.float64)),
         ("getitem", lambda h: h[0, ..., None], lambda h: h[[0, 1]]),
         ("cat", lambda h: torch.cat([h, h], dim=1), lambda h: torch.cat([h, torch.ones(2, 2)])),

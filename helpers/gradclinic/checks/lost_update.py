@@ -43,7 +43,8 @@ class LostUpdate(Check):
                 with values.unseen():
                     old, push = values.sample(weight), values.sample(gradient)
                     if old is not None and push is not None:
-                        self.before.append((weight, leaf, old, (push != 0) & push.isfinite()))
+                        is_pushed = (push != 0) & push.isfinite()
+                        self.before.append((weight, leaf, old.clone(), is_pushed))
 
     def after_step(self, step: Step) -> None:
         before, self.before = self.before, []

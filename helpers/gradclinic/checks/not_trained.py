@@ -32,6 +32,7 @@ class NotTrained(Check):
         super().__init__(record)
         self.upstream: dict[int, int] = {}  # for each leaf's bit, the leaves before its layer
         self.placed = 0  # the leaves that have an entry there
+        self.after_no_stray = 0  # or need none: all that their backward reached is in an optimizer
         self.outermost = 0  # leaves with a path to a loss through no other layer
         self.loaded = 0  # leaves that were given other values than their first, random ones
         self.at_a_step = 0  # leaves that had a gradient at a step
@@ -61,6 +62,9 @@ class NotTrained(Check):
         if not backward.reached & leaves.parameters & ~self.placed:
             return
         self.placed |= backward.reached
+        if not backward.reached & leaves.parameters & ~self.record.optimizers.held:
+            self.after_no_stray |= backward.reached  # Only strays are ever looked for upstream.
+            return
         near, _ = graph.walk(backward.roots, lambda _, stamp: not stamp.takes_parameter)
         for node, stamp in backward.stamps.items():
             if stamp.takes_parameter:
@@ -248,7 +252,8 @@ class NotTrained(Check):
         else:
             backbone = strays  # Training only what comes after some weights is a common choice.
             for leaf in self.record.leaves.among(model.leaves & self.at_a_step):
-                backbone &= self.upstream.get(leaf.bit, strays)
+                otherwise = 0 if leaf.bit & self.after_no_stray else strays
+                backbone &= self.upstream.get(leaf.bit, otherwise)
             if backbone & self.outermost:  # Part of the loss is there for these weights alone.
                 backbone &= ~self._still_random(backbone)
             if missed := strays & ~backbone:

@@ -44,3 +44,7 @@ def stored_rows(sparse: Tensor) -> Tensor:
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(list(tensors)))
+
+
+def differences(these: list[Tensor], those: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_sub(these, those))

@@ -31,7 +31,7 @@ Column = tuple[Site | None, list[Moment]]
 def timeline(record: Record) -> Picture:
     story = record.timeline.story
     moments = sorted(
-        {*record.timeline.moments, *story},
+        record.timeline.latest(),
         key=lambda e: (e.time, e.what == "saved", e.memory.label),
     )
     if story:  # Only the stretch from the save to the failing read.

@@ -86,7 +86,8 @@ class Backward:
     @cached_property
     def arrivals(self) -> list[Arrival]:
         record = self._record
-        return list(arrivals(record.graph, record.leaves, self.roots, self.notable, self.leaves))
+        leaves = self.leaves if record.tracer.has_marked else {}
+        return list(arrivals(record.graph, record.leaves, self.roots, self.notable, leaves))
 
     @cached_property
     def times(self) -> set[int]:

@@ -66,7 +66,7 @@ class Tracer:
         self._record = record
         self.switch = Switch(None)
         self.flow = Flow()
-        self._has_marked = False  # Until something is cut, no mark needs clearing.
+        self.has_marked = False  # Until something is cut, no mark needs clearing.
         self.escapes: deque[Escape] = deque(maxlen=MAX_ESCAPES)
 
     def of(self, tensor: Tensor) -> Lineage:
@@ -79,9 +79,9 @@ class Tracer:
         return NO_LINEAGE if type(tensor) is Parameter else next(reversed(memory.lineages.values()))
 
     def mark(self, tensor: Tensor, lineage: Lineage) -> None:
-        if not (lineage or self._has_marked):
+        if not (lineage or self.has_marked):
             return
-        self._has_marked, memories = True, self._record.memories
+        self.has_marked, memories = True, self._record.memories
         memory = memories.of(tensor) if lineage else memories.known(tensor)
         if memory is None or not (lineage or memory.lineages):
             return

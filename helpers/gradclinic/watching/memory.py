@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -80,6 +82,12 @@ class Memory:
             self.last_link = WriteLink()
         return self.last_link
 
+    def add_write(self, write: Write) -> WriteLink:
+        """Returns where its chain of writes ended before."""
+        end = self.last_link or WriteLink()
+        end.next = self.last_link = WriteLink(write)
+        return end
+
     def is_written_since(self, time: int) -> bool:
         write = self.last_link.write if self.last_link else None
         return write is not None and write.time > time
@@ -134,10 +142,32 @@ def written(memory: Memory, write: Write) -> Moment:
     return Moment(write.time, what, memory, write.after, write.site)
 
 
+class Stepped(NamedTuple):
+    """A step's write to many weights, which becomes a Moment for each only if it is drawn."""
+
+    write: Write
+    memories: list[Memory]
+
+
 class Timeline:
     def __init__(self, length: int) -> None:
-        self.moments: deque[Moment] = deque(maxlen=length)
+        self.moments: deque[Moment | Stepped] = deque(maxlen=length)
         self.story: list[Moment] = []  # the save, write and read that a picture should show
+
+    def add_step(self, write: Write, memories: list[Memory]) -> None:
+        recent = (each for each in islice(reversed(self.moments), 16) if type(each) is Stepped)
+        shared = next((each.memories for each in recent if each.memories == memories), memories)
+        self.moments.append(Stepped(write, shared))
+
+    def latest(self) -> set[Moment]:
+        def newest_first() -> Iterator[Moment]:
+            for each in reversed(self.moments):
+                if isinstance(each, Stepped):
+                    yield from (written(memory, each.write) for memory in reversed(each.memories))
+                else:
+                    yield each
+
+        return {*islice(newest_first(), self.moments.maxlen), *self.story}
 
     def highlight(self, story: list[Moment]) -> None:
         """The first story stays, unless a later one is the first to end in an error."""

@@ -69,30 +69,29 @@ class Movement(Listener):
         sample = values.sample(weight, rows)
         is_partial = rows is None and sample is not None and sample.numel() < weight.numel()
         checksum = _checksum(weight) if is_partial else None
-        self._starts[leaf] = None if sample is None else Start(sample, checksum, rows)
+        self._starts[leaf] = None if sample is None else Start(sample.clone(), checksum, rows)
 
     def _at_the_end(self, pairs: list[tuple[Tensor, Leaf]]) -> None:
         if os.getpid() == self._process:  # A forked worker collects garbage too.
             self._record.safely(self._measure, pairs)
 
     def _measure(self, pairs: Iterable[tuple[Tensor | None, Leaf]]) -> None:
-        measured, samples = [], []
         with values.unseen():
-            for weight, leaf in pairs:
-                if weight is None or (start := self._starts.get(leaf)) is None:
-                    continue
-                then, now = start.sample, values.sample(weight, start.rows)
-                if now is None or now.shape != then.shape:
-                    continue
-                is_same_type, now = now.dtype == then.dtype, now.to(then)
-                has_moved = not torch.equal(now, then)
-                if not has_moved and start.checksum is not None and is_same_type:
-                    has_moved = int(start.checksum) != int(_checksum(weight))
-                measured.append((leaf, has_moved))
-                samples += [now.sub_(then), then]
-            sizes = _rms(samples) if samples else []
-        for (leaf, has_moved), change, size in zip(measured, sizes[::2], sizes[1::2], strict=True):
-            self._distances[leaf] = Distance(has_moved, change, size)
+            found = [
+                (weight, leaf, start, now)
+                for weight, leaf in pairs
+                if weight is not None and (start := self._starts.get(leaf)) is not None
+                if (now := values.sample(weight, start.rows)) is not None
+                if now.shape == start.sample.shape
+            ]
+            if not found:
+                return
+            before = [start.sample for _, _, start, _ in found]
+            after = [now.to(start.sample) for _, _, start, now in found]
+            changes, sizes = _rms(tensors.differences(after, before)), _rms(before)
+            for (weight, leaf, start, now), change, size in zip(found, changes, sizes, strict=True):
+                has_moved = 0 < change < math.inf or _differs(weight, start, now)
+                self._distances[leaf] = Distance(has_moved, change, size)
 
     def distances(self) -> dict[Leaf, Distance]:
         """Weights whose values cannot be read, or that died unmeasured, are left out."""
@@ -112,6 +111,14 @@ class Movement(Listener):
             self.distances()
         finally:
             self._starts.clear()
+
+
+def _differs(weight: Tensor, start: Start, now: Tensor) -> bool:
+    """A change can be too small to square, or lie outside the sample. And a mask holds -inf."""
+    if not torch.equal(now.to(start.sample), start.sample):
+        return True
+    is_comparable = start.checksum is not None and now.dtype == start.sample.dtype
+    return is_comparable and int(start.checksum) != int(_checksum(weight))  # type: ignore[arg-type]
 
 
 def _checksum(weight: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradclinic.internals.members import own_attributes, own_buffers, own_children, own_parameters
 from gradclinic.watching.memory import Memory
 from gradclinic.watching.source import Site, frames, is_users
 
@@ -78,15 +79,14 @@ def visible(sort: type | tuple[type, ...], running: Iterable[FrameType]) -> list
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
-    """Each module inside this one, and whether torch knows of it."""
-    for name, child in module.named_children():
+    """Each module inside this one, and whether torch knows of it. Those that it does come first."""
+    for name, child in own_children(module):
         yield f".{name}", child, True
-    for name, value in list(vars(module).items()):
-        if type(value) in (list, tuple, dict) and value and name[0] != "_":
-            for key, item in value.items() if type(value) is dict else enumerate(value):
-                if not issubclass(type(item), nn.Module):
-                    break
-                yield f".{name}[{key!r}]", item, False
+    for name, value in own_attributes(module, {list, tuple, dict}):
+        for key, item in value.items() if type(value) is dict else enumerate(value):
+            if not issubclass(type(item), nn.Module):
+                break
+            yield f".{name}[{key!r}]", item, False
 
 
 def _family(module: nn.Module) -> set[int]:
@@ -180,27 +180,26 @@ class Names:
         elif parent is not None and part is not parent.model and not part.parent:
             part.parent, part.name = parent, name  # It ran alone before its owner did.
         self._name_tensors(module, part)
-        for path, child, registered in sorted(_children(module), key=lambda each: not each[2]):
+        for path, child, registered in _children(module):
             if id(child) not in seen:
                 inner = self._name_part(child, name + path, part, is_registered & registered, seen)
                 part.leaves |= inner.leaves
         return part
 
     def _name_tensors(self, module: nn.Module, part: Part) -> None:
-        for name, parameter in module.named_parameters(part.name, recurse=False):
-            if not is_lazy(parameter):
-                leaf = self._record.leaves.of(parameter)
-                part.leaves |= leaf.bit
-                if leaf.part in (None, part):
-                    leaf.name, leaf.part = name, part
-                leaf.memory.is_exposed &= leaf.memory.shared_at is not None
-        for name, buffer in module.named_buffers(part.name, recurse=False):
-            if not is_lazy(buffer) and buffer.layout is torch.strided:
+        for name, parameter in own_parameters(module):
+            leaf = self._record.leaves.of(parameter)
+            part.leaves |= leaf.bit
+            if leaf.part in (None, part):
+                leaf.name, leaf.part = f"{part.name}.{name}", part
+            leaf.memory.is_exposed &= leaf.memory.shared_at is not None
+        for name, buffer in own_buffers(module):
+            if buffer.layout is torch.strided:
                 memory = self._record.memories.of(buffer)
-                memory.name, memory.is_exposed = name, memory.shared_at is not None
+                memory.name, memory.is_exposed = f"{part.name}.{name}", memory.shared_at is not None
         part.attributes = []
-        for name, value in vars(module).items():
-            if type(value) is Tensor and name[0] != "_" and value.is_floating_point():
+        for name, value in own_attributes(module, {Tensor}):
+            if value.is_floating_point():
                 if value.requires_grad and value.is_leaf and not part.has_run:
                     leaf = self._record.leaves.of(value)
                     leaf.name, leaf.part, leaf.is_loose = f"{part.name}.{name}", part, True

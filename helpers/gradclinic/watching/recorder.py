@@ -346,6 +346,7 @@ class Recorder(patches.Observer):
             if isinstance(owner, nn.Module):
                 leaves = self.record.leaves.bits(w for w in owner.parameters() if not is_lazy(w))
             else:
+                self.record.optimizers.of(owner)  # It may be from before the watch.
                 leaves = self.record.leaves.bits(weights_of(owner))
             self.record.emit("grads_cleared", leaves, self.record.sites.here())
 

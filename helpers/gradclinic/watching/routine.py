@@ -44,7 +44,9 @@ def note(
     returned: Any,
 ) -> bool:
     """Whether the call was routine, and so has been noted."""
-    if type(returned) is not Tensor or record.memories.any_shared:
+    is_split = type(returned) is tuple and operation.traits & Trait.VIEW and returned
+    first = returned[0] if is_split else returned  # The parts of a split share one node.
+    if type(first) is not Tensor or record.memories.any_shared:
         return False
     traits, end = operation.traits, next_sequence_number()
     if end == first_node:  # x.to() and x.contiguous() often hand back x itself.
@@ -78,18 +80,22 @@ def note(
         elif sort is tuple:  # Such as a stride. Data given to a convolution is checked there.
             if data is not None:
                 return False
+        elif sort is str:
+            if traits & Trait.DIVIDES:  # A rounding mode.
+                return False
         elif each is not None and sort is not int and sort is not bool:
             return False
     if not (takes_result and data is None or takes_parameter and traits & Trait.LAYER):
         return False
     if takes_parameter and not record.backwards:  # No check has met these weights yet.
         return False
-    if returned.dtype is torch.float16 or not values.is_on_host(returned):
+    if first.dtype is torch.float16 or not values.is_on_host(first):
         return False
     site = record.sites.here(caller)
     stamp = Stamp(record.time, site, operation.name, traits, first_node, end, takes_parameter, True)
     if data is not None:
         record.unheard_data.append((stamp, weakref.ref(data), weakref.ref(view_base(data))))
-    record.graph.attach(stamp, returned.grad_fn)
-    record.saves.postpone(returned)
+    record.graph.attach(stamp, first.grad_fn)
+    for result in returned if is_split else (first,):
+        record.saves.postpone(result)
     return True

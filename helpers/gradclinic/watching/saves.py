@@ -171,10 +171,8 @@ class Saves:
 
     def note_write(self, memory: Memory, write: Write) -> WriteLink:
         """Returns where the memory's chain of writes ended before."""
-        end = memory.end_of_writes()
-        end.next = memory.last_link = WriteLink(write)
         self._record.timeline.moments.append(written(memory, write))
-        return end
+        return memory.add_write(write)
 
     def note_writes(self, call: Call, versions: list[int]) -> dict[Memory, WriteLink]:
         """Record what the call wrote, declared or not. Returns where each chain ended before."""

@@ -109,6 +109,8 @@ class Sites:
     def _work_out(self, first: FrameType) -> Site:
         library = None
         for frame in frames(first):
+            if library and frame.f_code.co_filename in _not_theirs:
+                continue
             if is_users(frame):
                 break
             code = frame.f_code

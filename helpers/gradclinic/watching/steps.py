@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from gradclinic.internals.autograd import version
 from gradclinic.watching.leaves import Leaf
-from gradclinic.watching.memory import Write
+from gradclinic.watching.memory import Memory, Write
 from gradclinic.watching.names import visible
 from gradclinic.watching.source import Site
 
@@ -151,18 +151,21 @@ class Step:
     def finish(self) -> None:
         if not self._has_begun:
             self.begin()
-        record, write = self._record, None
+        record = self._record
         record.time += 1
+        changed: dict[tuple[int, int], list[Memory]] = defaultdict(list)  # by their two versions
+        may_replace = not type(self.optimizer).__module__.startswith("torch.optim.")
         for weight, leaf, before in self._weights:
             after = version(weight)
             if after != before or leaf.bit & self.leaves:
-                if write is None or (write.before, write.after) != (before, after):
-                    is_counted = after != before
-                    write = Write(
-                        record.time, self.site, self.name, before, after, is_counted, True
-                    )
-                record.saves.note_write(leaf.memory, write)
-                record.leaves.locate(leaf, weight)
+                changed[before, after].append(leaf.memory)
+                if may_replace:
+                    record.leaves.locate(leaf, weight)
+        for (before, after), memories in changed.items():
+            write = Write(record.time, self.site, self.name, before, after, after != before, True)
+            record.timeline.add_step(write, memories)
+            for memory in memories:
+                memory.add_write(write)
         record.leaves.read = 0
         record.emit("after_step", self)
         self.holder.steps += 1

@@ -202,14 +202,14 @@ def window_of(tensor: Tensor) -> Window:
 
 
 def sample(tensor: Tensor, rows: Tensor | None = None) -> Tensor | None:
-    """A copy of a few thousand evenly spaced elements. Call it inside unseen()."""
+    """A few thousand evenly spaced elements, often as a view. Call it inside unseen()."""
     stored = plain(tensor)
     if stored is None or tensor.is_sparse:
         return None
     flat = (stored if rows is None else stored[rows]).flatten()
     count = flat.numel()
     stride = count // SAMPLED_ELEMENTS | 1
-    return (flat if stride == 1 else flat[::stride]).clone() if count else None
+    return (flat if stride == 1 else flat[::stride]) if count else None
 
 
 def as_integers(values: Tensor) -> Tensor:
