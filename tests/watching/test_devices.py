@@ -139,3 +139,41 @@ def test_a_bad_index_is_named_from_what_arrived_before_the_device_failed(waits, 
     (finding,) = report.findings
     assert "index 7" in finding.summary and finding.story[-1].code.startswith("bad = ")
     assert "index 7" in caught.value.__notes__[0]
+
+
+def test_nothing_waits_while_a_cuda_graph_is_captured(waits, monkeypatch):
+    model, x = nn.Linear(2, 1), torch.ones(1, 2)
+    with watch():
+        loss = model(x).exp().sum()
+        with monkeypatch.context() as capture:
+            capture.setattr(values, "is_capturing", lambda: True)
+            loss.backward()
+        assert waits == []
+    assert waits == [1]
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+@pytest.mark.parametrize("is_capture_watched", [False, True])
+def test_steps_between_replays_do_not_reuse_gradients(monkeypatch, is_scaled, is_capture_watched):
+    """A replay runs no Python, so it fills the same gradients and moves no counter."""
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", enabled=is_scaled)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def capture():
+        scaler.scale(model(torch.ones(1, 2)).sum()).backward()
+
+    def replay(graph):
+        with modes.without_function_modes():
+            for weight in model.parameters():
+                weight.grad.data.uniform_()
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", replay)
+    is_capture_watched or capture()
+    with watch() as report:
+        is_capture_watched and capture()
+        for _ in range(4):
+            torch.cuda.CUDAGraph.replay(None)
+            scaler.step(optimizer)
+            scaler.update()
+    assert report.findings + report.cautions == [], str(report)
+    assert report.blind_spots == ["What ran when a CUDA graph was replayed."]

@@ -109,6 +109,9 @@ class ScalerMisuse(Check):
         self.unscaled &= ~leaves
         self.stepped &= ~leaves
 
+    def gradients_unknown(self) -> None:
+        self.plain = self.unscaled = self.stepped = 0
+
     def after_op(self, call: Call) -> None:
         if not self.scaled or call.stamp or not call.inputs or self.knows_the_scale:
             return

@@ -215,6 +215,10 @@ class ZeroGrad(Check):
         for each in self.passes.values() if call.holder else ():  # It may skip them, and rightly.
             each.waiting &= ~call.holder.leaves  # type: ignore[union-attr]
 
+    def gradients_unknown(self) -> None:
+        for updater in (*self.updaters.values(), self.others):
+            updater.uncleared = updater.stale = 0
+
     def grads_cleared(self, leaves: int, site: Site) -> None:
         self.fresh &= ~leaves
         for updater in (*self.updaters.values(), self.others):

@@ -1,12 +1,19 @@
 """Read one node as backward would find it now, without running or changing anything."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from gradclinic.internals.autograd import Node, saved_slots, slot_attributes, unpack_error, version
+from gradclinic.internals.autograd import (
+    Node,
+    saved_slots,
+    sequence_number,
+    slot_attributes,
+    unpack_error,
+    version,
+)
 
 # The version at which a tensor was saved is exposed nowhere but in this message.
 VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
@@ -88,3 +95,19 @@ def guard_release(node: Node) -> None:
     its own containers, so we let one hold the node's parents, which the node keeps alive anyway.
     """
     node.metadata["gradclinic parents"] = node.next_functions
+
+
+def inputs_first(nodes: Collection[Node]) -> list[Node]:
+    """In the order in which they were made, as far as that is known, and each after its inputs.
+
+    Each thread numbers its own nodes, and a GPU's backward, which may make some, has its own.
+    """
+    placed: dict[Node, None] = {}
+    pending = sorted(nodes, key=sequence_number, reverse=True)
+    while pending:
+        inputs = (node for node, _ in pending[-1].next_functions)
+        if missing := [node for node in inputs if node in nodes and node not in placed]:
+            pending += missing
+        else:
+            placed[pending.pop()] = None
+    return list(placed)

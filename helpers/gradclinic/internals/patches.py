@@ -51,6 +51,7 @@ class Observer(TorchFunctionMode):
     clearing_gradients: Callable[[Optimizer | nn.Module], None]
     switching_grad_off: Callable[[], None]
     compiled_code_entered: Callable[[], None]
+    graph_replayed: Callable[[], None]
 
 
 def observers() -> list[Observer]:
@@ -249,6 +250,12 @@ def _choose_compiler(choose: Function, callback: Any) -> Any:
     return chosen
 
 
+def _replay(replay: Function, graph: Any) -> Any:
+    for observer in observers():
+        observer.graph_replayed()
+    return replay(graph)
+
+
 def _attention(forward: Function, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Attention layers give other numbers in inference if any function mode is on."""
     if layer.training:
@@ -293,6 +300,7 @@ def _patches() -> Iterator[tuple[Any, str, Any]]:
         # While a saved tensor is being given hooks, reading it ends the process.
         (torch._C._autograd.SavedTensor, "register_hooks", unwatched),
         (torch.inference_mode, "__enter__", _enter_inference_mode),
+        (torch.cuda.CUDAGraph, "replay", _replay),
         (nn.Module, "train", _train),
         (nn.Module, "zero_grad", _zero_grad),
         (Optimizer, "zero_grad", _zero_grad),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradclinic.internals import tensors
-from gradclinic.internals.autograd import LEAF_NODE, Node, next_sequence_number, sequence_number
+from gradclinic.internals.autograd import LEAF_NODE, Node, sequence_number
 from gradclinic.watching.arrivals import Arrival, arrivals
 from gradclinic.watching.calls import tensors_in
 from gradclinic.watching.cuts import Behind, Cut, How, Lineage, join
@@ -38,7 +38,7 @@ class Backward:
         ends, seeds, self.retains_graph, self.creates_graph, wanted = args[:5]
         record.time += 1
         self._record, self.site, self.outer = record, record.sites.here(), record.backward
-        self.time, self.first_node = record.time, 0
+        self.time = record.time
         self.accumulates = accumulates  # False for grad(), which returns its gradients
         self.losses, self.wanted = tensors_in(ends), tensors_in(wanted)
         self.roots = _nodes_of(ends) + [
@@ -47,6 +47,7 @@ class Backward:
             if loss.requires_grad and loss.is_leaf and tensors.is_plain(loss)
         ]
         self.stamps, self.leaves = record.graph.walk(self.roots)
+        self._whole_graph = self.stamps if self.creates_graph else ()
         if wanted:
             given = set(map(id, self.wanted))
             leaves = [node for node, leaf in self.leaves.items() if id(leaf) in given]
@@ -143,12 +144,10 @@ class Backward:
         record = self._record
         if self.creates_graph:
             made = self.gradients or tensors_in(leaf.grad for leaf in self.leaves.values())
-            traits, end = Trait.ANY | Trait.OPAQUE, next_sequence_number()
-            stamp = Stamp(self.time, self.site, "backward", traits, self.first_node, end)
+            stamp = Stamp(self.time, self.site, "backward", Trait.ANY | Trait.OPAQUE, 0, 0)
             made = [each for each in made if each.grad_fn is not None]
             record.saves.postpone_call(made, ())
-            for gradient in made:
-                gradient.grad_fn.metadata.setdefault(record.graph.key, stamp)  # type: ignore[union-attr]
+            record.graph.stamp_all_new(stamp, [each.grad_fn for each in made], self._whole_graph)
         elif self.gradients and not self.is_batched and self.outer is None:
             lineage = gradient_lineage(record, self.site, "grad", self.wanted, self.reached)
             for gradient in self.gradients:

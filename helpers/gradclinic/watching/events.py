@@ -61,6 +61,9 @@ class Listener:
 
     def grads_cleared(self, leaves: int, site: Site) -> None: ...
 
+    def gradients_unknown(self) -> None:
+        """A CUDA graph is being replayed, and may overwrite any gradient unseen."""
+
     def scaler_called(self, call: ScalerCall) -> None:
         """An enabled GradScaler's method has returned. For `step`, it is about to run."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ from gradclinic.internals.autograd import (
     sequence_number,
     view_base,
 )
-from gradclinic.internals.graph import guard_release
+from gradclinic.internals.graph import guard_release, inputs_first
 from gradclinic.watching.calls import Call
 from gradclinic.watching.operations import Trait
 from gradclinic.watching.source import Site
@@ -83,6 +83,17 @@ class Graph:
         if self._chance() < GUARDED_SHARE:
             guard_release(node)
 
+    def stamp_all_new(self, stamp: Stamp, roots: list[Node], old: Container[Node]) -> None:
+        """For nodes that backward made. A GPU's are numbered by another thread than ours."""
+        pending, seen = list(roots), set()
+        while pending:
+            node = pending.pop()
+            if not (node in seen or node in old or type(node) is LEAF_NODE):
+                seen.add(node)
+                guard_release(node)
+                if node.metadata.setdefault(self.key, stamp).time >= stamp.time:
+                    pending += children_of(node)
+
     def stamp_of(self, node: Node, user: Stamp | None = None) -> Stamp:
         """`user` is the stamp of a node that leads to this one."""
         if (
@@ -130,7 +141,7 @@ class Graph:
             return leaf_of(node.variable).bit
         if key not in node.metadata:
             stamps, _ = self.walk([node], lambda each, _: key not in each.metadata)
-            for each in sorted(stamps, key=sequence_number):  # So, each after what it leads to.
+            for each in inputs_first(stamps):
                 stamp = stamps[each]
                 if key not in each.metadata:
                     children = () if stamp.traits & Trait.FLAT else children_of(each)

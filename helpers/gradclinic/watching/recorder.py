@@ -232,7 +232,6 @@ class Recorder(patches.Observer):
         backward.cleanup.callback(setattr, record, "backward", record.backward)
         backward.cleanup.callback(setattr, record.sites, "fallback", record.sites.fallback)
         record.backward, record.sites.fallback = backward, backward.site
-        backward.first_node = next_sequence_number()
         is_opaque = backward.is_batched or backward.traits & Trait.COMPILED
         if not is_opaque and self not in modes.function_modes():
             modes.insert_mode(self)
@@ -360,6 +359,13 @@ class Recorder(patches.Observer):
         self.record.cannot_see(_COMPILED)
         for run in self.record.runs:
             run.is_whole = False
+
+    def graph_replayed(self) -> None:
+        record = self.record
+        record.cannot_see("What ran when a CUDA graph was replayed.")
+        if record.backward is None:  # Otherwise it only stands for some layers.
+            record.has_unseen_steps = True
+            record.safely(record.emit, "gradients_unknown")
 
 
 def _note_save(record: weakref.ref[Record], run: Run, *save: Any) -> None:

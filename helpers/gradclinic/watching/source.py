@@ -117,7 +117,9 @@ class Sites:
             if _owner(code.co_filename) == LIBRARY and code.co_name not in _DECORATORS:
                 library = library or frame
         else:
-            return self.fallback or Site(*(_line_of(library) if library else ("<unknown>", 0)))
+            if self.fallback:
+                return self.fallback._replace(library=_line_of(library) if library else None)
+            return Site(*(_line_of(library) if library else ("<unknown>", 0)))
         caller = _caller_of(frame)
         found = self._known.get(key := _key(frame, library or frame, caller))
         return found[0] if found else self._add(key, frame, library, caller)

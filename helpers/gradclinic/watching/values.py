@@ -62,10 +62,15 @@ def send_to_host(numbers: Tensor) -> Tensor:
     return zeros.copy_(numbers, non_blocking=True)
 
 
+def is_capturing() -> bool:
+    """While a CUDA graph is being recorded nothing runs, and a wait would ruin the recording."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_readable(tensor: Tensor) -> bool:
     if tensors.is_plain(tensor):  # Sharding frees the memory under live tensors.
         is_there = tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
-        return is_there and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+        return is_there and not (tensor.is_cuda and is_capturing())
     return is_simulated(tensor)
 
 
@@ -174,6 +179,8 @@ class Readings:
         return sizes
 
     def settle(self) -> None:
+        if is_capturing():
+            return
         waiting, self._waiting = self._waiting, []
         by_device: dict[torch.device, list[Tensor]] = {}
         for sizes, _ in waiting:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradclinic.internals.autograd import Node, sequence_number, version, view_base
+from gradclinic.internals.autograd import Node, version, view_base
 from gradclinic.internals.graph import (
     Slot,
     State,
     guard_release,
+    inputs_first,
     leaf_of,
     read_slots,
     result_shape,
@@ -90,7 +91,7 @@ def take_snapshot(root: Node, tensors: Mapping[str, Tensor], parameters: set[str
     names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
     results = {t.grad_fn: name for name, t in tensors.items() if t.grad_fn is not None}
     parents = _walk(root)
-    nodes = sorted((node for node in parents if leaf_of(node) is None), key=sequence_number)
+    nodes = inputs_first({node for node in parents if leaf_of(node) is None})
     numbers = {node: number for number, node in enumerate(nodes, 1)}
 
     operations = []

@@ -1,0 +1,81 @@
+"""For a GPU, backward runs on a thread of its own, which numbers the nodes that it makes from 0.
+
+Here a new thread stands in for it. It gets a copy of the function modes, as the real one does.
+"""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tests.checks.test_programs import programs, run
+from torch import nn
+
+from gradclinic import graph, step_through, watch
+from gradclinic.internals import modes
+
+ENGINE = torch.autograd._engine_run_backward
+
+
+def as_torchs(function):
+    """So that its lines are not taken for the program's."""
+    function.__code__ = function.__code__.replace(co_filename=torch.autograd.__file__)
+    return function
+
+
+@as_torchs
+def with_modes(stack, args, kwargs):
+    for mode in stack:
+        modes.insert_mode(mode)
+    try:
+        return ENGINE(*args, **kwargs)
+    finally:
+        for mode in stack:
+            modes.remove_mode(mode)
+
+
+@as_torchs
+def on_a_devices_thread(*args, **kwargs):
+    if threading.current_thread().name.startswith("device") or modes.is_transforming():
+        return ENGINE(*args, **kwargs)
+    with ThreadPoolExecutor(1, "device") as thread:
+        return thread.submit(with_modes, modes.function_modes(), args, kwargs).result()
+
+
+def here_and_there(monkeypatch, describe):
+    yield describe()
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", on_a_devices_thread)
+    yield describe()
+
+
+@pytest.mark.parametrize(("kind", "program"), list(programs(("broken_", "cautioned_", "healthy_"))))
+def test_the_report_is_the_same(monkeypatch, kind, program):
+    def report():
+        return re.sub(r"[\d,]+ operations", "", str(run(program, watch())[2]))
+
+    here, there = here_and_there(monkeypatch, report)
+    assert there == here
+
+
+def penalty():
+    torch.manual_seed(0)
+    critic = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
+    x = torch.ones(3, 2, requires_grad=True)
+    (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+def test_a_penaltys_graph_lists_each_node_after_its_inputs(monkeypatch):
+    here, there = here_and_there(monkeypatch, lambda: repr(graph(penalty())))
+    rows = [re.findall(r"#(\d+)", line) for line in there.splitlines() if line.startswith("#")]
+    assert len(rows) == here.count("\n#") + here.startswith("#") > 8
+    assert all(int(each) < int(number) for number, *inputs in rows for each in inputs)
+
+
+def test_a_penalty_is_stepped_through_the_same(monkeypatch):
+    def steps():
+        return sorted(step_through(lambda: penalty().backward()).sentences)
+
+    here, there = here_and_there(monkeypatch, steps)
+    assert there == here
