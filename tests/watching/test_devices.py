@@ -1,6 +1,8 @@
 """What watch() does differently on a GPU, through stand-ins. None of this has met a real one."""
 
+import gc
 import threading
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -9,6 +11,7 @@ from tests.checks.test_programs import blamed_line, programs, watched
 from torch import nn
 
 from gradclinic import watch
+from gradclinic.checks import bad_index
 from gradclinic.course import small_unet, unet_inputs
 from gradclinic.internals import modes
 from gradclinic.watching import values
@@ -41,7 +44,7 @@ def test_a_unet_step_waits_once(waits, monkeypatch, dtype):
 
 
 # A device's error cannot be caught and forgotten.
-PROGRAMS = [p for p in (*programs("broken_"), *programs("healthy_")) if "index_tried" not in p.id]
+PROGRAMS = [p for p in programs(("broken_", "cautioned_", "healthy_")) if "index_tried" not in p.id]
 
 
 @pytest.mark.parametrize(("kind", "program"), PROGRAMS)
@@ -49,6 +52,8 @@ def test_a_verdict_is_the_same_when_values_come_back_late(waits, kind, program):
     expected = [(kind, blamed_line(program))] if program.__name__.startswith("broken") else []
     report = watched(program)[1]
     assert [(f.kind, f.line) for f in report.findings] == expected, str(report)
+    is_cautioned = kind in [caution.kind for caution in report.cautions]
+    assert expected or is_cautioned == program.__name__.startswith("cautioned"), str(report)
 
 
 def failing_device(numbers):
@@ -115,7 +120,7 @@ def test_a_bad_index_is_named_from_what_arrived_before_the_device_failed(waits, 
     """Here each lookup passes, its extremes stay in flight, and the error comes at the wait."""
     in_flight = []
 
-    def send(numbers):
+    def send(mailbox, numbers):
         in_flight.append((arrived := torch.zeros_like(numbers), numbers))
         return arrived
 
@@ -129,7 +134,7 @@ def test_a_bad_index_is_named_from_what_arrived_before_the_device_failed(waits, 
             args = (args[0] % 5, *args[1:]) if func is nn.functional.embedding else args
             return func(*args, **kwargs or {})
 
-    monkeypatch.setattr(values, "send_to_host", send)
+    monkeypatch.setattr(values.Mailbox, "send", send)
     monkeypatch.setattr(values, "download", wait_and_fail)
     table = nn.Embedding(5, 2)
     with pytest.raises(torch.AcceleratorError) as caught, Unchecked(), watch() as report:
@@ -177,3 +182,26 @@ def test_steps_between_replays_do_not_reuse_gradients(monkeypatch, is_scaled, is
             scaler.update()
     assert report.findings + report.cautions == [], str(report)
     assert report.blind_spots == ["What ran when a CUDA graph was replayed."]
+
+
+def test_lookups_share_one_block_of_pinned_memory_that_is_never_freed(waits, monkeypatch):
+    """Torch aborts the process if such a block is freed after a kernel has failed."""
+    blocks, zeros, block_of = [], torch.zeros, values._host_block
+
+    def pinned(shape, is_pinned):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "zeros", lambda *args, pin_memory, **more: zeros(*args, **more))
+            blocks.append(weakref.ref(block := block_of(shape, True)))
+        return block
+
+    monkeypatch.setattr(values, "_host_block", pinned)
+    monkeypatch.setattr(bad_index, "MAX_IN_FLIGHT", 4)
+    large, small = nn.Embedding(50, 2), nn.Embedding(2, 2)
+    with watch() as report:
+        for index in range(50):
+            with torch.inference_mode(index == 0):
+                large(torch.tensor([index])), small(torch.tensor([1], dtype=torch.int32))
+    assert report.findings == [] and report.blind_spots == []
+    del report
+    gc.collect()
+    assert [block() is not None for block in blocks] == [True]

@@ -7,7 +7,7 @@ extremes are sent to the host without waiting. They arrive before the kernel tha
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -61,12 +61,13 @@ class BadIndex(Check):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         self.in_flight: deque[Receipt] = deque()
+        self.mailbox = values.Mailbox(MAX_IN_FLIGHT + 1, 2)
         self.refused: Finding | None = None
 
     def before_lookup(self, call: Call) -> None:
         if all(map(values.raises_at_once, call.inputs)):
             return
-        for receipt in self._receipts(call):
+        for receipt in self._receipts(call, self.mailbox.send):
             if receipt.bad_value is not None:  # The simulator's values are there at once.
                 self.keep(self._finding(receipt))
             self.in_flight.append(receipt)
@@ -75,10 +76,11 @@ class BadIndex(Check):
 
     def op_failed(self, call: Call, error: str) -> None:
         if call.traits & Trait.LOOKS_UP and all(map(values.raises_at_once, call.inputs)):
-            bad = [each for each in self._receipts(call) if each.bad_value is not None]
+            receipts = self._receipts(call, Tensor.cpu)
+            bad = [each for each in receipts if each.bad_value is not None]
             self.refused = self._finding(bad[0], error) if bad else None
 
-    def _receipts(self, call: Call) -> Iterator[Receipt]:
+    def _receipts(self, call: Call, send: Callable[[Tensor], Tensor]) -> Iterator[Receipt]:
         memories = self.record.memories
         for index, table, limit, lowest, ignored, unit in _lookups(call):
             stored = values.plain(index) if index.dtype in INTEGERS and index.numel() else None
@@ -86,7 +88,7 @@ class BadIndex(Check):
                 continue
             with values.unseen():
                 stored = stored if ignored is None else stored.masked_fill(stored == ignored, 0)
-                extremes = values.send_to_host(torch.stack(stored.aminmax()))
+                extremes = send(torch.stack(stored.aminmax()))
             held_in = None if table is None else memories.of(table)
             place = call.name, call.site, self.step
             yield Receipt(extremes, lowest, limit, unit, *place, memories.of(index), held_in)

@@ -166,6 +166,9 @@ class Nonfinite(Check):
                 sort = "meta tensor" if tensor.is_meta else f"special {type(tensor).__name__}"
                 self.record.cannot_see(f"The values in a {sort}, so no NaN and no silent write.")
                 return
+        for tensor in inputs:
+            if not tensor.requires_grad:
+                self.record.tracer.of_input(tensor, call.site)
         is_literal = call.traits & Trait.CONSTRUCTS or not all(map(math.isfinite, call.numbers))
         stage = Stage.WRITTEN if is_literal else Stage.FORWARD
         stage = Stage.UNSEEN if call.traits & Trait.COMPILED else stage

@@ -112,7 +112,8 @@ class Tracer:
             return not (memory.lineages or memory.is_exposed)
         return storage is not None and storage.resizable() and not self.escapes
 
-    def _of_input(self, tensor: Tensor, site: Site) -> Lineage:
+    def of_input(self, tensor: Tensor, site: Site) -> Lineage:
+        """Ask this before giving a constant a Memory, which says that its origin is known."""
         memories, storage = self._record.memories, storage_of(tensor)
         if (memory := memories.at(storage)) is not None:
             return self.of(tensor) if memory.lineages else NO_LINEAGE
@@ -148,7 +149,7 @@ class Tracer:
         for tensor in call.sources:
             if tensor.requires_grad:
                 live.append(tensor)
-            elif lineage := self._of_input(tensor, call.site):
+            elif lineage := self.of_input(tensor, call.site):
                 parts.append(lineage)
         if self.escapes:
             parts += [lineage for _, lineage in self._numbers(call)]
@@ -207,7 +208,7 @@ class Tracer:
             return
         constants = call.constants or [t for t in call.sources if not t.requires_grad]
         for tensor in constants:
-            if lineage := self._of_input(tensor, call.site):
+            if lineage := self.of_input(tensor, call.site):
                 entry = Entry(lineage, self._role(call, lineage, tensor.shape, result))
                 stamp.entries = [*stamp.entries, entry]
                 if entry.role is Role.ADDED and tensor is not result:

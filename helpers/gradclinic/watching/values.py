@@ -56,10 +56,28 @@ def raises_at_once(tensor: Tensor) -> bool:
     return is_on_host(tensor) and not is_simulated(tensor)
 
 
-def send_to_host(numbers: Tensor) -> Tensor:
-    """Zeros that turn into these numbers when the device gets that far. Nothing waits."""
-    zeros = torch.zeros(len(numbers), dtype=numbers.dtype, device="cpu", pin_memory=numbers.is_cuda)
-    return zeros.copy_(numbers, non_blocking=True)
+class Mailbox:
+    """Rows of host memory, used in turn, for numbers that a device sends while nothing waits."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self._shape, self._sent = (rows, width), 0
+        self._blocks: dict[bool, Tensor] = {}
+
+    def send(self, numbers: Tensor) -> Tensor:
+        """Zeros that turn into these integers when the device gets that far."""
+        if (is_pinned := numbers.is_cuda) not in self._blocks:
+            self._blocks[is_pinned] = _host_block(self._shape, is_pinned)
+        self._sent += 1
+        row = self._blocks[is_pinned][self._sent % self._shape[0]]
+        return row.zero_().copy_(numbers.long(), non_blocking=True)
+
+
+def _host_block(shape: tuple[int, int], is_pinned: bool) -> Tensor:
+    with torch.inference_mode(False):  # It is written to in any mode.
+        block = torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
+    if is_pinned:  # Never freed: that calls into CUDA, and after a failed kernel aborts Python.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(block))
+    return block
 
 
 def is_capturing() -> bool:

@@ -604,3 +604,10 @@ def broken_critic_term_detached_beside_a_right_cut(model, x, y):
         return -F.logsigmoid(model(x)).mean() * advantage + critic_loss
 
     train(opt, loss)
+
+
+def broken_back_from_numpy_by_a_cast_that_changes_nothing(model, opt, x):
+    hidden = model[0](x)
+    hidden = torch.from_numpy(hidden.detach().numpy().clip(-1, 1)).to(hidden.dtype)  # blame
+    model[2](hidden).sum().backward()
+    opt.step()
