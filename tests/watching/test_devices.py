@@ -116,6 +116,34 @@ def test_of_weights_in_one_storage_the_right_one_is_named():
     assert report.findings[0].summary.startswith("model.1.weight [2, 2] was overwritten")
 
 
+def _cudnn_rnn_flatten_weight(weights):
+    """The real one does the same in C++, where a function mode cannot follow."""
+    if torch.overrides.has_torch_function(weights):
+        return torch.overrides.handle_torch_function(_cudnn_rnn_flatten_weight, weights, weights)
+    flat = torch.cat([weight.flatten() for weight in weights])
+    for weight, part in zip(weights, flat.split(4), strict=True):
+        weight.set_(part.view(2, 2))
+    return flat
+
+
+def test_weights_are_followed_when_cudnn_packs_them():
+    with suppress(RuntimeError), watch() as report:
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+        optimizer = torch.optim.SGD(model[1].parameters())
+        for step in range(3):
+            with torch.no_grad():
+                _cudnn_rnn_flatten_weight(list(model.parameters()))
+            optimizer.zero_grad()
+            loss = model(torch.ones(1, 2)).sum()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+            if step == 2:
+                loss.backward()
+    (finding,) = report.findings
+    assert finding.summary.startswith("model.1.weight [2, 2] was overwritten")
+    assert finding.story[1].code == "optimizer.step()"
+
+
 def test_a_bad_index_is_named_from_what_arrived_before_the_device_failed(waits, monkeypatch):
     """Here each lookup passes, its extremes stay in flight, and the error comes at the wait."""
     in_flight = []

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 NEEDS_PREPARING = Trait.OPAQUE | Trait.SHARES | Trait.DETACHES | Trait.LOOKS_UP
 _UNUSUAL = Trait.ESCAPES | Trait.SETS_REQUIRES_GRAD | Trait.SETS_GRAD | Trait.ATTRIBUTE
-_UNUSUAL |= Trait.CONSTRUCTS | Trait.OVERWRITES
+_UNUSUAL |= Trait.CONSTRUCTS | Trait.OVERWRITES | Trait.PACKS
 
 
 def prepare(record: Record, call: Call) -> None:
@@ -172,6 +172,9 @@ def _note_unusual(record: Record, call: Call, returned: Any) -> None:
             record.emit("grads_cleared", owner.bit, call.site)
     elif traits & Trait.OVERWRITES:
         _note_overwrite(record, call)
+    elif traits & Trait.PACKS:
+        for weight in call.inputs:
+            record.leaves.locate(record.leaves.of(weight), weight)
     elif traits & Trait.DETACHES:  # .data
         record.saves.note_alias(returned, call.site)
     elif traits & Trait.CONSTRUCTS:

@@ -26,6 +26,7 @@ class Trait:
         PARTIAL,  # It writes only some elements.
         OVERWRITES,  # What its target held does not matter.
         REPLACES,  # It gives its target another storage.
+        PACKS,  # It moves all its inputs into one new storage.
         BORROWS_FIRST,  # zeros_like(x) takes only x's shape,
         BORROWS_REST,  # and y.to(x) only its type.
         VIEW,
@@ -62,7 +63,7 @@ class Trait:
         MODAL,  # It behaves differently in training.
         KEEPS_STATISTICS,
         COMPILED,
-    ) = (1 << bit for bit in range(45))
+    ) = (1 << bit for bit in range(46))
 
 
 # A name stands for all its forms: add for torch.add, x.add_ and x.__add__. One with underscores,
@@ -79,6 +80,7 @@ TABLE = {
     Trait.PARTIAL: "setitem index_put index_copy index_add index_fill scatter scatter_add data=",
     Trait.OVERWRITES: "copy zero fill foreach_copy foreach_zero data= set",
     Trait.REPLACES: "data= set",
+    Trait.PACKS: "cudnn_rnn_flatten_weight",
     Trait.BORROWS_FIRST: """zeros_like ones_like empty_like full_like rand_like randn_like
         randint_like new new_zeros new_ones new_empty new_full new_tensor""",
     Trait.BORROWS_REST: "to type_as view_as expand_as reshape_as",

@@ -231,7 +231,7 @@ def sample(tensor: Tensor, rows: Tensor | None = None) -> Tensor | None:
     stored = plain(tensor)
     if stored is None or tensor.is_sparse:
         return None
-    flat = (stored if rows is None else stored[rows]).flatten()
+    flat = (stored if rows is None else stored[rows.to(stored.device)]).flatten()
     count = flat.numel()
     stride = count // SAMPLED_ELEMENTS | 1
     return (flat if stride == 1 else flat[::stride]) if count else None
