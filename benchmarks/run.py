@@ -5,7 +5,16 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from multiprocessing import get_context
 
-BENCHMARKS = ["watching", "graph", "stepping", "importing", "explaining", "clicks", "course"]
+BENCHMARKS = [
+    "watching",
+    "on_cuda",
+    "graph",
+    "stepping",
+    "importing",
+    "explaining",
+    "clicks",
+    "course",
+]
 
 
 def measure(name: str) -> dict[str, float]:
