@@ -43,6 +43,7 @@ WRITES = [
 MODES = ["torch.no_grad()", "torch.inference_mode()", "torch.autocast('cpu')"]
 OPTIMIZERS = ["SGD({}, 0.1)", "Adam({})", "Adam({}, foreach=True)", "AdamW({}, fused=True)"]
 INPLACE_ERROR = "modified by an inplace operation"
+VIEW_ERROR = "has been modified inplace"  # raised by the view's next use, forward or backward
 
 
 def generate(seed):
@@ -99,7 +100,8 @@ def test_watching_changes_nothing_and_finds_what_torch_raises(block):
         assert not any(OUR_FAULT in spot for spot in report.blind_spots), shown
         error, _, versions, _ = plain
         overwrites = [f for f in report.findings if "was overwritten before" in f.summary]
-        assert len(overwrites) == (INPLACE_ERROR in error), shown
+        may_be_one = INPLACE_ERROR in error or VIEW_ERROR in error
+        assert (INPLACE_ERROR in error) <= len(overwrites) <= may_be_one, shown
         if overwrites:
             raised += 1
             before, after = versions[overwrites[0].line - 2 : overwrites[0].line]
