@@ -475,7 +475,7 @@ class Probe:
         if node not in self._hooked:
             self._hooked.add(node)
             handle = node.register_hook(partial(self._check.record.safely, self._ran, node))
-            self._backward.cleanup.callback(handle.remove)
+            self._backward.hooks.append(handle)
 
     def _ran(self, node: Node, produced: tuple, received: tuple) -> None:
         pairs = zip(produced, node.next_functions, strict=False)

@@ -26,6 +26,7 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _are_modes_enabled = torch._C._is_torch_function_mode_enabled
 _mode_count, _mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+_push_mode, _pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 HAS_MPS = torch.backends.mps.is_built()
 
 
@@ -42,23 +43,22 @@ def function_modes() -> list[TorchFunctionMode]:
 
 def insert_mode(mode: TorchFunctionMode, depth: int = 0) -> None:
     """Put a mode on the stack, below the innermost `depth` others."""
-    count = min(depth, _mode_count())
-    above = [torch._C._pop_torch_function_stack() for _ in range(count)]
-    for each in [mode, *reversed(above)]:
-        torch._C._push_on_torch_function_stack(each)
+    if depth and _mode_count():
+        top = _pop_mode()
+        insert_mode(mode, depth - 1)
+        mode = top
+    _push_mode(mode)
 
 
 def remove_mode(mode: TorchFunctionMode) -> int | None:
     """Take a mode off the stack. Returns how many lay above it, or None if it was not there."""
-    stack = list(map(_mode_at, range(_mode_count())))
-    if mode not in stack:
+    if not _mode_count():
         return None
-    above = stack[stack.index(mode) + 1 :]
-    for _ in range(len(above) + 1):
-        torch._C._pop_torch_function_stack()
-    for each in above:
-        torch._C._push_on_torch_function_stack(each)
-    return len(above)
+    if (top := _pop_mode()) is mode:
+        return 0
+    depth = remove_mode(mode)
+    _push_mode(top)
+    return None if depth is None else depth + 1
 
 
 def is_transforming() -> bool:

@@ -60,13 +60,15 @@ def observers() -> list[Observer]:
     return [mode for mode in modes.function_modes() if isinstance(mode, Observer)]
 
 
-@contextmanager
-def paused(*watching: Observer) -> Iterator[None]:
-    depths = [(observer, modes.remove_mode(observer)) for observer in watching]
-    try:
-        yield
-    finally:
-        for observer, depth in reversed(depths):
+class paused:
+    def __init__(self, *watching: Observer) -> None:
+        self._watching = watching
+
+    def __enter__(self) -> None:
+        self._depths = [(observer, modes.remove_mode(observer)) for observer in self._watching]
+
+    def __exit__(self, *error: object) -> None:
+        for observer, depth in reversed(self._depths):
             if depth is not None:
                 modes.insert_mode(observer, depth)
 
@@ -152,13 +154,15 @@ class _Waiting(threading.local):
 _waiting = _Waiting()
 
 
-@contextmanager
-def expecting_engine(observer: Observer) -> Iterator[None]:
-    _waiting.observers.append(observer)
-    try:
-        yield
-    finally:
-        _waiting.observers.remove(observer)
+class expecting_engine:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def __enter__(self) -> None:
+        _waiting.observers.append(self._observer)
+
+    def __exit__(self, *error: object) -> None:
+        _waiting.observers.remove(self._observer)
 
 
 def _engine(engine: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -48,3 +48,8 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def differences(these: list[Tensor], those: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_sub(these, those))
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """All their elements in one row."""
+    return torch._C._nn.flatten_dense_tensors(tensors)

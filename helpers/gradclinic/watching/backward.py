@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from gradclinic.internals import tensors
 from gradclinic.internals.autograd import LEAF_NODE, Node, sequence_number
@@ -62,7 +62,7 @@ class Backward:
             self.reached &= self._past_no_flat_node()
         self.is_batched = any(map(tensors.is_batched, tensors_in(seeds)))
         self.gradients: list[Tensor] = []  # what grad() returned
-        self.cleanup = ExitStack()  # for hooks that listeners put on its nodes
+        self.hooks: list[RemovableHandle] = []  # that listeners put on its nodes, for this pass
         if len(self.stamps) <= TIMELINE_NODES and record.backwards < TIMELINE_BACKWARDS:
             for node, stamp in self.stamps.items():
                 record.saves.of(node, stamp)

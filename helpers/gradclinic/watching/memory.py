@@ -153,11 +153,12 @@ class Timeline:
     def __init__(self, length: int) -> None:
         self.moments: deque[Moment | Stepped] = deque(maxlen=length)
         self.story: list[Moment] = []  # the save, write and read that a picture should show
+        self._stepped: dict[Site, list[Memory]] = {}
 
     def add_step(self, write: Write, memories: list[Memory]) -> None:
-        recent = (each for each in islice(reversed(self.moments), 16) if type(each) is Stepped)
-        shared = next((each.memories for each in recent if each.memories == memories), memories)
-        self.moments.append(Stepped(write, shared))
+        if memories != self._stepped.get(write.site):  # A loop's steps share one list.
+            self._stepped[write.site] = memories
+        self.moments.append(Stepped(write, self._stepped[write.site]))
 
     def latest(self) -> set[Moment]:
         def newest_first() -> Iterator[Moment]:

@@ -214,8 +214,7 @@ class Recorder(patches.Observer):
             return engine(*args, **kwargs)
         record.safely(record.emit, "before_backward", backward)
         try:
-            with backward.cleanup:
-                self._stay_on_during(backward)
+            with _During(self, backward):
                 returned = engine(*args, **kwargs)
         except Exception as error:
             record.safely(self._failed, "backward_failed", backward, error)
@@ -225,17 +224,6 @@ class Recorder(patches.Observer):
         if backward.outer is None:
             self._progressed()
         return returned
-
-    def _stay_on_during(self, backward: Backward) -> None:
-        """To see hooks, custom backwards and recomputation. The engine copies the mode stack."""
-        record = self.record
-        backward.cleanup.callback(setattr, record, "backward", record.backward)
-        backward.cleanup.callback(setattr, record.sites, "fallback", record.sites.fallback)
-        record.backward, record.sites.fallback = backward, backward.site
-        is_opaque = backward.is_batched or backward.traits & Trait.COMPILED
-        if not is_opaque and self not in modes.function_modes():
-            modes.insert_mode(self)
-            backward.cleanup.callback(modes.remove_mode, self)
 
     def _finish(self, backward: Backward, returned: Any) -> None:
         backward.succeeded(returned)
@@ -366,6 +354,30 @@ class Recorder(patches.Observer):
         if record.backward is None:  # Otherwise it only stands for some layers.
             record.has_unseen_steps = True
             record.safely(record.emit, "gradients_unknown")
+
+
+class _During:
+    """Stays on to see hooks, custom backwards and recomputation. The engine copies the modes."""
+
+    def __init__(self, recorder: Recorder, backward: Backward) -> None:
+        self._recorder, self._backward = recorder, backward
+        is_opaque = backward.is_batched or backward.traits & Trait.COMPILED
+        self._inserts = not is_opaque and recorder not in modes.function_modes()
+
+    def __enter__(self) -> None:
+        record = self._recorder.record
+        self._before = record.backward, record.sites.fallback
+        record.backward, record.sites.fallback = self._backward, self._backward.site
+        if self._inserts:
+            modes.insert_mode(self._recorder)
+
+    def __exit__(self, *error: object) -> None:
+        record = self._recorder.record
+        record.backward, record.sites.fallback = self._before
+        if self._inserts:
+            modes.remove_mode(self._recorder)
+        while self._backward.hooks:
+            self._backward.hooks.pop().remove()
 
 
 def _note_save(record: weakref.ref[Record], run: Run, *save: Any) -> None:

@@ -107,15 +107,14 @@ class Sites:
         return found[0] if found else self._work_out(first)
 
     def _work_out(self, first: FrameType) -> Site:
-        library = None
-        for frame in frames(first):
-            if library and frame.f_code.co_filename in _not_theirs:
-                continue
-            if is_users(frame):
-                break
+        library, frame = None, first
+        while frame:
             code = frame.f_code
-            if _owner(code.co_filename) == LIBRARY and code.co_name not in _DECORATORS:
-                library = library or frame
+            if (owner := _owner(code.co_filename)) == USER and code.co_name != RELAY:
+                break
+            if not library and owner == LIBRARY and code.co_name not in _DECORATORS:
+                library = frame
+            frame = frame.f_back  # type: ignore[assignment]
         else:
             if self.fallback:
                 return self.fallback._replace(library=_line_of(library) if library else None)

@@ -21,7 +21,7 @@ from gradclinic.internals import modes, tensors
 
 HASHED_ELEMENTS, SAMPLED_ELEMENTS = 1 << 16, 1 << 12
 MAX_WAITING = 10_000
-MANY, SMALL = 8, 1 << 12
+MANY, SMALL = 8, 1 << 13
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 FLOATS |= {torch.complex64, torch.complex128}
 UNKNOWN = 1.0  # the size of what cannot be read: finite, and not zero
@@ -125,17 +125,17 @@ def are_surely_finite(given: Sequence[Tensor]) -> bool:
     are_floats = len(given) >= MANY and FLOATS.issuperset(map(attrgetter("dtype"), given))
     if not (are_floats and all(map(is_on_host, given)) and tensors.are_plain(given)):
         return all(map(is_surely_finite, given))
-    biases: list[Tensor] = []  # For these, a call of their own would cost more than a copy.
-    others: list[Tensor] = []
+    small: list[Tensor] = []  # For these, a call of their own would cost more than a copy.
+    large: list[Tensor] = []
     for tensor in given:
-        (biases if tensor.dim() == 1 and tensor.numel() < SMALL else others).append(tensor)
+        (small if tensor.numel() < SMALL else large).append(tensor)
     with unseen():
-        return all(map(_has_finite_sum, [torch.cat(biases), *others] if biases else others))
+        return all(map(_has_finite_sum, [tensors.joined(small), *large] if small else large))
 
 
 def _has_finite_sum(values: Tensor) -> bool:
     """The sum is quick and takes no memory, but it can overflow where no element does."""
-    return cmath.isfinite(values.sum().item())
+    return cmath.isfinite((values.sum() if values.ndim else values).item())
 
 
 def _is_at_hand(tensor: Tensor) -> bool:
@@ -197,7 +197,7 @@ class Readings:
         return sizes
 
     def settle(self) -> None:
-        if is_capturing():
+        if not self._waiting or is_capturing():
             return
         waiting, self._waiting = self._waiting, []
         by_device: dict[torch.device, list[Tensor]] = {}
