@@ -19,6 +19,7 @@ from gradclinic import watch
 from gradclinic.course import small_unet, unet_inputs
 
 ROUNDS, SECONDS_A_ROUND = 11, 0.4
+SECONDS_FOR_AN_AIM = 90  # Rounds differ by a tenth, so 11 cannot settle a close call.
 Step = Callable[[], None]
 
 
@@ -142,10 +143,13 @@ def seconds(step: Step, context: Callable[[], AbstractContextManager[object]], s
     return process_time() - start
 
 
-def ratio_to_plain(step: Step, context: Callable[[], AbstractContextManager[object]]) -> float:
+def ratio_to_plain(
+    step: Step, context: Callable[[], AbstractContextManager[object]], at_least: float = 0
+) -> float:
     step()
     steps = max(8, round(SECONDS_A_ROUND / seconds(step, nullcontext, 1)))
-    return median_ratio(*(partial(seconds, step, each, steps) for each in (context, nullcontext)))
+    slow, fast = (partial(seconds, step, each, steps) for each in (context, nullcontext))
+    return median_ratio(slow, fast, at_least)
 
 
 def later_seconds(step: Step, context: Callable[[], AbstractContextManager[object]]) -> float:
@@ -155,9 +159,15 @@ def later_seconds(step: Step, context: Callable[[], AbstractContextManager[objec
         return seconds(step, nullcontext, 8)
 
 
-def median_ratio(slow: Callable[[], float], fast: Callable[[], float]) -> float:
+def median_ratio(
+    slow: Callable[[], float], fast: Callable[[], float], at_least: float = 0
+) -> float:
+    """Of ROUNDS rounds, or as many as take `at_least` seconds."""
     slow(), fast()
-    return median(slow() / fast() for _ in range(ROUNDS))
+    ratios, end = [], process_time() + at_least
+    while len(ratios) < ROUNDS or process_time() < end:
+        ratios.append(slow() / fast())
+    return median(ratios)
 
 
 def peak_memory(steps: int) -> int:
@@ -170,7 +180,8 @@ def measure() -> dict[str, float]:
     warnings.filterwarnings("ignore", "Anomaly Detection")
     figures = {}
     for name, make in WORKLOADS.items():
-        figures[f"{name}: watch / plain"] = ratio_to_plain(step := make(), watch)
+        step = make()
+        figures[f"{name}: watch / plain"] = ratio_to_plain(step, watch, SECONDS_FOR_AN_AIM)
         if make in (unet, transformer, rnn):
             later = (partial(later_seconds, step, each) for each in (watch, nullcontext))
             figures[f"{name}: watch / plain, after the first step"] = median_ratio(*later)
