@@ -29,6 +29,7 @@ from gradclinic.watching.source import Site, frames
 from gradclinic.watching.steps import Step
 
 MAX_ROUNDS = 1_000
+LONG_LOOP = 8  # From this pass on, the models that one loop calls share each look.
 STEPS, BACKWARDS, PASSES = "steps", "backward passes", "forward passes"
 _MODULE_CALL = nn.Module.__call__.__code__
 
@@ -82,6 +83,7 @@ class GraphLeak(Check):
         # For each module and mode.
         self.passes: dict[tuple[Part, bool], Rounds] = defaultdict(lambda: Rounds(PASSES))
         self.backwards = 0  # those that filled .grad
+        self.looked_at = 0
         self.seen: dict[tuple[Site, str], Sighting] = {}
         self.wanted: set[Site] = set()  # lines whose piles a backward came for
 
@@ -91,7 +93,7 @@ class GraphLeak(Check):
             if rounds.unit and rounds.is_due_after(self.record.time, self.backwards):
                 if sum(frame.f_code is _MODULE_CALL for frame in frames()) > 1:
                     rounds.unit = ""
-                else:
+                elif rounds.count < LONG_LOOP or self.looked_at < rounds.starts[-2]:
                     self.record.safely(self._look, rounds, self.record.sites.here())
 
     def after_op(self, call: Call) -> None:
@@ -123,6 +125,7 @@ class GraphLeak(Check):
                 self._look(max(same, key=lambda each: each.starts[-1]))
 
     def _look(self, rounds: Rounds, forward: Site | None = None) -> None:
+        self.looked_at = self.record.time
         self._excuse()
         for pile, measure in piles(self.record, list(rounds.starts), self.wanted):
             key = (pile.site.own_line, rounds.unit)
