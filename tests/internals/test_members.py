@@ -13,7 +13,10 @@ def test_members_are_those_that_torch_names():
     module.tied, module.same_mean = module.weight, nn.Buffer(module.running_mean)
     module.first = module.again = nn.Linear(2, 2, bias=False)
     module.register_module("absent", None)
-    for each in module, module.first, torch.jit.script(nn.Sequential(nn.Linear(2, 2))):
+    modules = [module, module.first]
+    if hasattr(torch.jit, "script"):  # Its modules keep their members in C++.
+        modules += torch.jit.script(nn.Sequential(nn.Linear(2, 2))).modules()
+    for each in modules:
         assert ids(own_parameters(each)) == ids(each.named_parameters(recurse=False))
         assert ids(own_buffers(each)) == ids(each.named_buffers(recurse=False))
         assert ids(own_children(each)) == ids(each.named_children())
