@@ -84,6 +84,18 @@ def test_layers_take_the_short_path_once_their_weights_have_been_checked(long_pa
     assert counts == [1, 1, 0, 0]
 
 
+def test_an_unrolled_loop_has_each_weight_checked_once(long_path):
+    cell, state = nn.Linear(2, 2), torch.ones(1, 2, requires_grad=True)
+    with watch() as report:
+        for step in range(8):
+            if step == 6:
+                assert long_path.count("linear") == 1
+                cell.bias.data.fill_(math.nan)
+            state = cell(state).tanh()
+        state.sum().backward()
+    assert report.findings[0].story[0].code == "cell.bias.data.fill_(math.nan)"
+
+
 @pytest.mark.parametrize(
     ("name", "routine", "other"),
     [

@@ -55,6 +55,7 @@ class Leaves:
         self._spare: list[int] = []
         self._sweep_at = 1024
         self.parameters = 0  # Sets: those that are an nn.Parameter,
+        self.met = 0  # that a routine call has been given before the first backward,
         self.optimised = 0  # that require grad and are in an optimizer that has stepped,
         self.reached = 0  # that a backward gave a gradient, or the program did,
         self.read = 0  # whose gradient the program has read since the last backward or step,

@@ -87,7 +87,7 @@ def note(
             return False
     if not (takes_result and data is None or takes_parameter and traits & Trait.LAYER):
         return False
-    if takes_parameter and not record.backwards:  # No check has met these weights yet.
+    if takes_parameter and not record.backwards and _meets_a_new_weight(record, args, kwargs):
         return False
     if first.dtype is torch.float16 or not values.is_on_host(first):
         return False
@@ -99,3 +99,11 @@ def note(
     for result in returned if is_split else (first,):
         record.saves.postpone(result)
     return True
+
+
+def _meets_a_new_weight(record: Record, args: Any, kwargs: Any) -> bool:
+    """The checks see each weight's first use. An unrolled loop makes many more."""
+    weights = record.leaves.bits(w for w in (*args, *kwargs.values()) if type(w) is Parameter)
+    is_new = weights & ~record.leaves.met
+    record.leaves.met |= weights
+    return bool(is_new or not weights)
