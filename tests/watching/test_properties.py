@@ -1,6 +1,7 @@
 """Generated programs, run plainly and under watch(), with torch as the oracle."""
 
 import random
+import traceback
 import warnings
 from contextlib import nullcontext
 
@@ -44,6 +45,7 @@ MODES = ["torch.no_grad()", "torch.inference_mode()", "torch.autocast('cpu')"]
 OPTIMIZERS = ["SGD({}, 0.1)", "Adam({})", "Adam({}, foreach=True)", "AdamW({}, fused=True)"]
 INPLACE_ERROR = "modified by an inplace operation"
 VIEW_ERROR = "has been modified inplace"  # raised by the view's next use, forward or backward
+IN_BACKWARD = "In backward: "
 
 
 def generate(seed):
@@ -78,7 +80,8 @@ def run(lines, context):
             try:
                 exec(compile("\n" * number + line, "generated.py", "exec"), names)
             except RuntimeError as raised:
-                error = str(raised)
+                calls = [frame.name for frame in traceback.extract_tb(raised.__traceback__)]
+                error = IN_BACKWARD * ("backward" in calls) + str(raised)
             tensors = {k: v for k, v in names.items() if isinstance(v, torch.Tensor)}
             versions.append({k: v._version for k, v in tensors.items() if not v.is_inference()})
             if error:
@@ -100,8 +103,8 @@ def test_watching_changes_nothing_and_finds_what_torch_raises(block):
         assert not any(OUR_FAULT in spot for spot in report.blind_spots), shown
         error, _, versions, _ = plain
         overwrites = [f for f in report.findings if "was overwritten before" in f.summary]
-        may_be_one = INPLACE_ERROR in error or VIEW_ERROR in error
-        assert (INPLACE_ERROR in error) <= len(overwrites) <= may_be_one, shown
+        is_saved_view = error.startswith(IN_BACKWARD) and VIEW_ERROR in error
+        assert len(overwrites) == (INPLACE_ERROR in error or is_saved_view), shown
         if overwrites:
             raised += 1
             before, after = versions[overwrites[0].line - 2 : overwrites[0].line]
