@@ -45,7 +45,6 @@ def allocators_peak(run):
 def test_memory_agrees_with_the_allocator(build, dtype):
     run = training(build, dtype)
     real, measured, predicted = allocators_peak(run), memory(run), memory(run, predict=True)
-    print("FIGURE", build.__name__, dtype, real, measured.peak / real, predicted.peak / real)
     assert (measured.device, measured.peak_in) == ("cuda:0", "backward")
     assert measured.at_peak["saved for backward"] > 0
     assert predicted.peak == pytest.approx(measured.peak, rel=0.03)

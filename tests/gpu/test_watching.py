@@ -23,13 +23,9 @@ pytestmark = [
 ]
 
 
-def said(report):
-    assert json.loads(report.to_json())["complete"], report.blind_spots
-    return [(each.kind, each.story[0].code) for each in report.findings + report.cautions]
-
-
 def kinds(report):
-    return [kind for kind, _ in said(report)]
+    assert json.loads(report.to_json())["complete"], report.blind_spots
+    return [each.kind for each in report.findings + report.cautions]
 
 
 def in_child(function, *args):
@@ -221,7 +217,7 @@ def weights_and_verdicts(name):
         with context as report:
             model = HEALTHY[name]()
         ends.append([*(w.detach() for w in model.parameters()), torch.cuda.get_rng_state()])
-    return all(map(torch.equal, *ends)), said(report), str(report)
+    return all(map(torch.equal, *ends)), kinds(report), str(report)
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -248,7 +244,7 @@ def test_a_unet_step_waits_once(counting_waits, dtype):
     with watch() as report:
         added = [waits_in_a_step() for _ in range(3)]
     assert [len(waits) - len(plain) for waits in added] == [1, 1, 1], set(sum(added, []))
-    assert said(report) == []
+    assert kinds(report) == []
 
 
 def test_watching_takes_little_of_the_cards_memory():

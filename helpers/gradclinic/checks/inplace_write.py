@@ -44,9 +44,9 @@ class InplaceWrite(Check):
 
     def backward_failed(self, backward: Backward, error: str) -> None:
         """Torch's message has the shape and both versions: find the save that it describes."""
-        described = messages.overwritten(error)
         if messages.BASE_WRITTEN in error:
             self._piece_overwritten(backward, error)
+        described = messages.overwritten(error)
         if described is None:
             return
         saves = [

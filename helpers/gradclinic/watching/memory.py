@@ -84,7 +84,7 @@ class Memory:
 
     def add_write(self, write: Write) -> WriteLink:
         """Returns where its chain of writes ended before."""
-        end = self.last_link or WriteLink()
+        end = self.end_of_writes()
         end.next = self.last_link = WriteLink(write)
         return end
 

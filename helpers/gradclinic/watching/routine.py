@@ -106,4 +106,4 @@ def _meets_a_new_weight(record: Record, args: Any, kwargs: Any) -> bool:
     weights = record.leaves.bits(w for w in (*args, *kwargs.values()) if type(w) is Parameter)
     is_new = weights & ~record.leaves.met
     record.leaves.met |= weights
-    return bool(is_new or not weights)
+    return bool(is_new or not weights)  # Past MAX_LEAVES a weight has no bit.

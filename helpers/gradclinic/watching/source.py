@@ -116,9 +116,10 @@ class Sites:
                 library = frame
             frame = frame.f_back  # type: ignore[assignment]
         else:
+            inside = _line_of(library) if library else None
             if self.fallback:
-                return self.fallback._replace(library=_line_of(library) if library else None)
-            return Site(*(_line_of(library) if library else ("<unknown>", 0)))
+                return self.fallback._replace(library=inside)
+            return Site(*(inside or ("<unknown>", 0)))
         caller = _caller_of(frame)
         found = self._known.get(key := _key(frame, library or frame, caller))
         return found[0] if found else self._add(key, frame, library, caller)
