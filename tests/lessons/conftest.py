@@ -7,8 +7,11 @@
     lesson.check("03-round", "def round_through(x): ...")   the Reply to an answer's source
     lesson.output                    all that the lesson printed and displayed, as text
 
-Every test_NN.py also gains two tests, below, which share that one run: test_exercises, and last of
-all test_cells_run_again.
+Every test_NN.py also gains tests, below, which share that one run: test_exercises, one for each
+answer in its lists RIGHT and WRONG, and last of all test_cells_run_again.
+
+    RIGHT = [("03-round", "def round_through(x): ...")]
+    WRONG = [(("03-round", "def round_through(x): ..."), "words of the reply")]
 """
 
 import ast
@@ -22,6 +25,7 @@ import re
 import sys
 from collections import namedtuple
 from contextlib import chdir, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -172,6 +176,16 @@ def check_exercises(lesson):
         assert reply.passed, reply
 
 
+def check_right_answer(lesson, answer):
+    reply = lesson.check(*answer)
+    assert reply.passed, reply
+
+
+def check_wrong_answer(lesson, answer, words):
+    reply = lesson.check(*answer)
+    assert reply.status == "wrong" and words in str(reply), reply
+
+
 def names_in(lesson, source, context):
     """The names that a cell reads or sets. A function's own arguments are left out."""
     tree = ast.parse(lesson.shell.transform_cell(source.replace("%%", "# %%")))
@@ -230,11 +244,19 @@ def check_cells_run_again(lesson):
 class LessonTests(pytest.Module):
     def collect(self):
         yield from super().collect()
+        for name, check in self.shared_tests():
+            yield pytest.Function.from_parent(self, name=f"test_{name}", callobj=check)
+
+    def shared_tests(self):
         if exercises_of(LESSON_TESTS.fullmatch(self.path.name)[1]):
-            yield pytest.Function.from_parent(self, name="test_exercises", callobj=check_exercises)
-        yield pytest.Function.from_parent(
-            self, name="test_cells_run_again", callobj=check_cells_run_again
-        )
+            yield "exercises", check_exercises
+        for number, answer in enumerate(getattr(self.obj, "RIGHT", ())):
+            check = partial(check_right_answer, answer=answer)
+            yield f"another_right_answer_passes[{answer[0]}-{number}]", check
+        for number, (answer, words) in enumerate(getattr(self.obj, "WRONG", ())):
+            check = partial(check_wrong_answer, answer=answer, words=words)
+            yield f"a_wrong_answer_is_told_why[{answer[0]}-{number}]", check
+        yield "cells_run_again", check_cells_run_again
 
 
 def pytest_pycollect_makemodule(module_path, parent):

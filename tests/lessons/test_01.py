@@ -140,57 +140,43 @@ def fit(cut="", options="", inside=""):
     return "01-outside", FIT.format(**locals())
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [
-        (leaves(), "got ['a', 'a', 'b']"),
-        (leaves(guard=""), "has the node None"),
-        (leaves(found="node"), "leaf tensors themselves"),
-        (leaves(first="[:1]"), "got ['a']"),
-        (leaves_once(depth=3), "got []"),
-        (leaves_once(first="[:2]"), "torch.stack"),
-        (chunks("state", ignored="RuntimeError"), "gradients are wrong"),
-        (chunks("state", "backward(retain_graph=True)", ignored="RuntimeError"), "are wrong"),
-        (chunks("[torch.zeros_like(part) for part in state]"), "gradients are wrong"),
-        (chunks("state[0].detach(), state[0].detach()"), "gradients are wrong"),
-        (chunks(DETACHED, clear=""), "gradients are wrong"),
-        (chunks(DETACHED, loss="(output - target).abs().mean()"), "Keep the same loss"),
-        (fit(cut=".detach().requires_grad_()"), "`embed` gets no gradient"),
-        (fit(cut=".detach()", options="retain_graph=True"), "`embed` gets no gradient"),
-        (fit(cut=".clone()", options="retain_graph=True"), "gradients are wrong"),
-        (fit(inside=AGAIN + ".data"), "`embed` gets no gradient"),
-        (fit(inside=AGAIN + "; head.requires_grad_(False)"), "`head` gets no gradient"),
-        (chunks("state"), "a second time"),
-        (chunks("state[0].detach(), state[1]"), "a second time"),
-        (chunks("state", "backward(retain_graph=True)"), "optimizer has changed"),
-        (chunks("None"), "gradients are wrong"),
-        (chunks("None", "detach().requires_grad_().backward()"), "no weight gets a gradient"),
-        (fit(), "a second time"),
-        (fit(cut=".detach()"), "`embed` gets no gradient"),
-        (fit(options="retain_graph=True"), "gradients are wrong"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, tuple) else value,
-)
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
+WRONG = [
+    (leaves(), "got ['a', 'a', 'b']"),
+    (leaves(guard=""), "has the node None"),
+    (leaves(found="node"), "leaf tensors themselves"),
+    (leaves(first="[:1]"), "got ['a']"),
+    (leaves_once(depth=3), "got []"),
+    (leaves_once(first="[:2]"), "torch.stack"),
+    (chunks("state", ignored="RuntimeError"), "gradients are wrong"),
+    (chunks("state", "backward(retain_graph=True)", ignored="RuntimeError"), "are wrong"),
+    (chunks("[torch.zeros_like(part) for part in state]"), "gradients are wrong"),
+    (chunks("state[0].detach(), state[0].detach()"), "gradients are wrong"),
+    (chunks(DETACHED, clear=""), "gradients are wrong"),
+    (chunks(DETACHED, loss="(output - target).abs().mean()"), "Keep the same loss"),
+    (fit(cut=".detach().requires_grad_()"), "`embed` gets no gradient"),
+    (fit(cut=".detach()", options="retain_graph=True"), "`embed` gets no gradient"),
+    (fit(cut=".clone()", options="retain_graph=True"), "gradients are wrong"),
+    (fit(inside=AGAIN + ".data"), "`embed` gets no gradient"),
+    (fit(inside=AGAIN + "; head.requires_grad_(False)"), "`head` gets no gradient"),
+    (chunks("state"), "a second time"),
+    (chunks("state[0].detach(), state[1]"), "a second time"),
+    (chunks("state", "backward(retain_graph=True)"), "optimizer has changed"),
+    (chunks("None"), "gradients are wrong"),
+    (chunks("None", "detach().requires_grad_().backward()"), "no weight gets a gradient"),
+    (fit(), "a second time"),
+    (fit(cut=".detach()"), "`embed` gets no gradient"),
+    (fit(options="retain_graph=True"), "gradients are wrong"),
+]
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        leaves_once(),
-        chunks("tuple(part.detach().clone() for part in state)"),
-        chunks("[part.data for part in state]", clear="lstm.zero_grad(set_to_none=False)"),
-        chunks("[torch.tensor(part.tolist()) for part in state]"),
-        chunks(DETACHED, loss="torch.nn.functional.mse_loss(output, target)"),
-        chunks(DETACHED, "backward(retain_graph=True)"),
-        fit(inside=AGAIN),
-        fit(inside="vectors = embed.weight[words]"),
-        ("01-outside", FIT_WITH_CLOSURE),
-    ],
-    ids=lambda value: value[0],
-)
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
+RIGHT = [
+    leaves_once(),
+    chunks("tuple(part.detach().clone() for part in state)"),
+    chunks("[part.data for part in state]", clear="lstm.zero_grad(set_to_none=False)"),
+    chunks("[torch.tensor(part.tolist()) for part in state]"),
+    chunks(DETACHED, loss="torch.nn.functional.mse_loss(output, target)"),
+    chunks(DETACHED, "backward(retain_graph=True)"),
+    fit(inside=AGAIN),
+    fit(inside="vectors = embed.weight[words]"),
+    ("01-outside", FIT_WITH_CLOSURE),
+]

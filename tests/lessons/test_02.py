@@ -147,58 +147,44 @@ FUSED_STEP = "opt_c.param_groups[0]['fused'] = True; opt_c.step()"
 NO_COUNTER_MOVED = " and all(q._version == before[m][1] for m, q in model.named_parameters())"
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [
-        (roll_out(), "backward would stop here"),
-        (roll_out(returned=".clone()"), "overwritten tensor"),
-        (roll_out(read=".detach()"), "overwritten tensor"),
-        (roll_out(read=".data"), "gradients are wrong"),
-        (roll_out(written="states.data"), "gradients are wrong"),
-        (roll_out(returned="[1:]"), "result has changed"),
-        (gan(score="score"), "overwritten after it was saved"),
-        (gan(options=""), "frees their saved tensors"),
-        (gan(clear=""), "gradients are wrong"),
-        (gan(score="score", early="", late="opt_c.step()"), "gradients are wrong"),
-        (gan(score="critic(fake.detach())"), "generator gets no gradient"),
-        (gan(score="critic(fake).detach().requires_grad_()"), "generator gets no gradient"),
-        (gan(score="score.clone()"), "overwritten after it was saved"),
-        (gan(score="score", early=FUSED_STEP), "gradients are wrong"),
-        (gan(early="opt_c.zero_grad(); opt_c.step()"), "critic gets no gradient"),
-        (gan(early=""), "Step each"),
-        (gan(score="critic(fake).sigmoid()"), "Keep both losses"),
-        (roll_out(before="layer.requires_grad_(False)"), "frozen"),
-        (roll_out(read=".detach().clone()"), "gradients are wrong"),
-        (roll_out(read=".data", returned=".requires_grad_()"), "gradients are wrong"),
-        (roll_out(returned=".detach().requires_grad_()"), "no history"),
-        (silent(also=" and p._version == 1"), "expected ['bias'], but got []"),
-        (silent(also=NO_COUNTER_MOVED), "weight.detach().neg_(); bias.data.neg_()"),
-        (silent(copy=""), "expected ['bias'], but got []"),
-        (silent(also=""), "expected [], but got ['bias']"),
-        (silent(same="allclose"), "1.000001"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, tuple) else value,
-)
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
+WRONG = [
+    (roll_out(), "backward would stop here"),
+    (roll_out(returned=".clone()"), "overwritten tensor"),
+    (roll_out(read=".detach()"), "overwritten tensor"),
+    (roll_out(read=".data"), "gradients are wrong"),
+    (roll_out(written="states.data"), "gradients are wrong"),
+    (roll_out(returned="[1:]"), "result has changed"),
+    (gan(score="score"), "overwritten after it was saved"),
+    (gan(options=""), "frees their saved tensors"),
+    (gan(clear=""), "gradients are wrong"),
+    (gan(score="score", early="", late="opt_c.step()"), "gradients are wrong"),
+    (gan(score="critic(fake.detach())"), "generator gets no gradient"),
+    (gan(score="critic(fake).detach().requires_grad_()"), "generator gets no gradient"),
+    (gan(score="score.clone()"), "overwritten after it was saved"),
+    (gan(score="score", early=FUSED_STEP), "gradients are wrong"),
+    (gan(early="opt_c.zero_grad(); opt_c.step()"), "critic gets no gradient"),
+    (gan(early=""), "Step each"),
+    (gan(score="critic(fake).sigmoid()"), "Keep both losses"),
+    (roll_out(before="layer.requires_grad_(False)"), "frozen"),
+    (roll_out(read=".detach().clone()"), "gradients are wrong"),
+    (roll_out(read=".data", returned=".requires_grad_()"), "gradients are wrong"),
+    (roll_out(returned=".detach().requires_grad_()"), "no history"),
+    (silent(also=" and p._version == 1"), "expected ['bias'], but got []"),
+    (silent(also=NO_COUNTER_MOVED), "weight.detach().neg_(); bias.data.neg_()"),
+    (silent(copy=""), "expected ['bias'], but got []"),
+    (silent(also=""), "expected [], but got ['bias']"),
+    (silent(same="allclose"), "1.000001"),
+]
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        roll_out(read=".clone()"),
-        gan(),
-        gan(options="inputs=list(critic.parameters())"),
-        gan(fake="fake.detach()", options="", score="critic(generator(noise))"),
-        ("02-gan", GAN_BY_FREEZING),
-        roll_out(read=" * 1"),
-        ("02-rollout", ROLL_OUT_BY_CAT),
-        silent(),
-        ("02-silent", SILENT_BY_STATE_DICT),
-    ],
-    ids=lambda value: value[0],
-)
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
+RIGHT = [
+    roll_out(read=".clone()"),
+    gan(),
+    gan(options="inputs=list(critic.parameters())"),
+    gan(fake="fake.detach()", options="", score="critic(generator(noise))"),
+    ("02-gan", GAN_BY_FREEZING),
+    roll_out(read=" * 1"),
+    ("02-rollout", ROLL_OUT_BY_CAT),
+    silent(),
+    ("02-silent", SILENT_BY_STATE_DICT),
+]

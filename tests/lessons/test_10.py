@@ -216,15 +216,3 @@ RIGHT = [
     epoch(loss="nn.MSELoss()(model.forward(inputs).flatten(), targets)"),
     epoch(predict="torch.cat([model(row) for row in test_inputs.split(1)]).squeeze(1)"),
 ]
-
-
-@pytest.mark.parametrize(("answer", "words"), WRONG, ids=range(len(WRONG)))
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
-
-
-@pytest.mark.parametrize("answer", RIGHT, ids=range(len(RIGHT)))
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply

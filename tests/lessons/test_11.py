@@ -225,18 +225,6 @@ RIGHT = [
 ]
 
 
-@pytest.mark.parametrize(("answer", "words"), WRONG, ids=range(len(WRONG)))
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
-
-
-@pytest.mark.parametrize("answer", RIGHT, ids=range(len(RIGHT)))
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
-
-
 def test_a_graph_that_is_built_and_dropped_raises_the_peak(lesson):
     answers = predictions(mode=GRAD, each=f"{SOFTMAX}.detach()"), predictions()
     replies = [repr(lesson.check(*answer)) for answer in answers]

@@ -201,15 +201,3 @@ RIGHT = [
     layers("checkpointed(partial(lambda f, h: h + f.forward(h).tanh(), layer), x)"),
     layers("x + reentrant(layer, x).tanh()"),
 ]
-
-
-@pytest.mark.parametrize(("answer", "words"), WRONG, ids=range(len(WRONG)))
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
-
-
-@pytest.mark.parametrize("answer", RIGHT, ids=range(len(RIGHT)))
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply

@@ -82,6 +82,21 @@ def test_every_rank_can_validate_and_their_checksums_agree(lesson):
     assert first == second
 
 
+IN_DETAIL = """
+def in_detail(rank, level):
+    dist.set_debug_level(level)
+    DDP(Net(), process_group=dist.new_group())
+
+[on_ranks(in_detail, level) for level in (dist.DebugLevel.INFO, dist.DebugLevel.DETAIL)]
+"""
+
+
+def test_the_level_detail_crashes_ddp_on_gloo(lesson):
+    """When torch repairs this, the lesson's warning should say so."""
+    at_info, at_detail = lesson.run(IN_DETAIL)
+    assert at_info.endings == ["returned", "returned"] and "SIGSEGV" in str(at_detail)
+
+
 SKIPPING = """
 def skipping(rank, together):
     model = DDP(nn.Linear(64, 10))
@@ -174,15 +189,3 @@ RIGHT = [
     pieces(through="model.module", after=BY_HAND),
     fair("len(y) * len(counts) / sum(counts)"),
 ]
-
-
-@pytest.mark.parametrize(("answer", "words"), WRONG, ids=range(len(WRONG)))
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
-
-
-@pytest.mark.parametrize("answer", RIGHT, ids=range(len(RIGHT)))
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply

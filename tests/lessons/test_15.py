@@ -149,80 +149,64 @@ def baseline(expression):
 
 ONCE = "a, b = random_split(build(None), [0.8, 0.2])"
 SEEDED = "parts = lambda t: random_split(build(t), {}, torch.Generator().manual_seed(0))"
-RIGHT = "(b == a.mode().values).float().mean()"
+ACCURACY = "(b == a.mode().values).float().mean()"
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [
-        (
-            split(
-                "return [random_split(build(t), [0.8, 0.2])[t is None] for t in (augment, None)]"
-            ),
-            "also training",
-        ),
-        (split(ONCE, "return a, b"), "not augmented"),
-        (split(ONCE, "a.transform = augment", "return a, b"), "not augmented"),
-        (split(ONCE, "a.dataset.transform = augment", "return a, b"), "augmented too"),
-        (split(ONCE, "return build(augment), []"), "two datasets"),
-        (split(SEEDED.format([0.5, 0.5]), "return parts(augment)[0], parts(None)[1]"), "80%"),
-        (
-            split(SEEDED.format([0.8, 0.1, 0.1]), "return parts(augment)[0], parts(None)[1]"),
-            "exactly once",
-        ),
-        (
-            split("return Subset(build(augment), range(40)), Subset(build(None), range(40, 50))"),
-            "at random",
-        ),
-        (
-            split(
-                "rows = range(len(build(None)))",
-                "inside = [row for row in rows if row % 5]",
-                "return Subset(build(augment), inside), Subset(build(None), rows[::5])",
-            ),
-            "at random",
-        ),
-        (split(ONCE, "return [(augment(x), y) for x, y in a], b"), "once and stored"),
-        (count("(torch.cdist(b.flatten(1), a.flatten(1)).amin(1) < 0.1).sum()"), "one pixel"),
-        (count("(a[:, None] == b)[..., 0, :].flatten(2).all(2).any(0).sum()"), "one pixel"),
-        (count("0"), "two images in both"),
-        (count("sum(image in a for image in b)"), "no image in both"),
-        (count("len(set(a) & set(b))"), "two images in both"),
-        (count("(a[:, None] == b).flatten(2).all(2).sum()"), "three times"),
-        (count("len({str(x) for x in a} & {str(x) for x in b})"), "has twice"),
-        (count("torch.isin(b.sum((1, 2, 3)), a.sum((1, 2, 3))).sum()"), "I expected 0"),
-        (baseline(RIGHT), "two numbers"),
-        (baseline(f"{RIGHT}, np.log(len(shares))"), "the loss to be"),
-        (baseline(f"{RIGHT}, F.cross_entropy(shares.expand(len(b), -1), b)"), "the loss to be"),
-        (baseline("b.bincount().max() / len(b), -shares[b].log().mean()"), "another class"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, tuple) else value,
-)
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
-
-
-@pytest.mark.parametrize(
-    "answer",
-    [
-        split(SEEDED.format([0.8, 0.2]), "return parts(augment)[0], parts(None)[1]"),
-        split(ONCE, "return Subset(build(augment), a.indices), b"),
-        split(ONCE, "a.dataset = build(augment)", "return [a, b]"),
-        count("(a[:, None] == b).flatten(2).all(2).any(0).sum()"),
+WRONG = [
+    (
+        split("return [random_split(build(t), [0.8, 0.2])[t is None] for t in (augment, None)]"),
+        "also training",
+    ),
+    (split(ONCE, "return a, b"), "not augmented"),
+    (split(ONCE, "a.transform = augment", "return a, b"), "not augmented"),
+    (split(ONCE, "a.dataset.transform = augment", "return a, b"), "augmented too"),
+    (split(ONCE, "return build(augment), []"), "two datasets"),
+    (split(SEEDED.format([0.5, 0.5]), "return parts(augment)[0], parts(None)[1]"), "80%"),
+    (
+        split(SEEDED.format([0.8, 0.1, 0.1]), "return parts(augment)[0], parts(None)[1]"),
+        "exactly once",
+    ),
+    (
+        split("return Subset(build(augment), range(40)), Subset(build(None), range(40, 50))"),
+        "at random",
+    ),
+    (
         split(
-            "order = np.random.permutation(len(build(None)))",
-            "cut = len(order) // 5",
-            "return Subset(build(augment), order[cut:]), Subset(build(None), order[:cut])",
+            "rows = range(len(build(None)))",
+            "inside = [row for row in rows if row % 5]",
+            "return Subset(build(augment), inside), Subset(build(None), rows[::5])",
         ),
-        split(ONCE, "return Subset(build(augment), a.indices), [b[i] for i in range(len(b))]"),
-        count("(torch.cdist(b.flatten(1), a.flatten(1)).amin(1) < 1e-6).float().sum()"),
-        count("sum(any(torch.equal(x, y) for x in a) for y in b)"),
-        baseline(f"{RIGHT}, F.cross_entropy(shares.log().expand(len(b), -1), b)"),
-        baseline(f"[float({RIGHT}), np.mean([-np.log(shares[c].item()) for c in b])]"),
-    ],
-    ids=lambda value: value[0],
-)
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
+        "at random",
+    ),
+    (split(ONCE, "return [(augment(x), y) for x, y in a], b"), "once and stored"),
+    (count("(torch.cdist(b.flatten(1), a.flatten(1)).amin(1) < 0.1).sum()"), "one pixel"),
+    (count("(a[:, None] == b)[..., 0, :].flatten(2).all(2).any(0).sum()"), "one pixel"),
+    (count("0"), "two images in both"),
+    (count("sum(image in a for image in b)"), "no image in both"),
+    (count("len(set(a) & set(b))"), "two images in both"),
+    (count("(a[:, None] == b).flatten(2).all(2).sum()"), "three times"),
+    (count("len({str(x) for x in a} & {str(x) for x in b})"), "has twice"),
+    (count("torch.isin(b.sum((1, 2, 3)), a.sum((1, 2, 3))).sum()"), "I expected 0"),
+    (baseline(ACCURACY), "two numbers"),
+    (baseline(f"{ACCURACY}, np.log(len(shares))"), "the loss to be"),
+    (baseline(f"{ACCURACY}, F.cross_entropy(shares.expand(len(b), -1), b)"), "the loss to be"),
+    (baseline("b.bincount().max() / len(b), -shares[b].log().mean()"), "another class"),
+]
+
+
+RIGHT = [
+    split(SEEDED.format([0.8, 0.2]), "return parts(augment)[0], parts(None)[1]"),
+    split(ONCE, "return Subset(build(augment), a.indices), b"),
+    split(ONCE, "a.dataset = build(augment)", "return [a, b]"),
+    count("(a[:, None] == b).flatten(2).all(2).any(0).sum()"),
+    split(
+        "order = np.random.permutation(len(build(None)))",
+        "cut = len(order) // 5",
+        "return Subset(build(augment), order[cut:]), Subset(build(None), order[:cut])",
+    ),
+    split(ONCE, "return Subset(build(augment), a.indices), [b[i] for i in range(len(b))]"),
+    count("(torch.cdist(b.flatten(1), a.flatten(1)).amin(1) < 1e-6).float().sum()"),
+    count("sum(any(torch.equal(x, y) for x in a) for y in b)"),
+    baseline(f"{ACCURACY}, F.cross_entropy(shares.log().expand(len(b), -1), b)"),
+    baseline(f"[float({ACCURACY}), np.mean([-np.log(shares[c].item()) for c in b])]"),
+]

@@ -8,6 +8,7 @@ from torch import nn
 from gradclinic.course import draw_layers, draw_rates, draw_sweep
 
 CHANCE = math.log(10)
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
 
 
 @pytest.fixture
@@ -190,68 +191,52 @@ def fit(model, optimizer, batches, epochs):
     )
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [
-        (initialise("pass"), "shrunk"),
-        (initialise("w.zero_()"), "shrunk"),
-        (initialise("w.normal_()"), "grown"),
-        (initialise("w.normal_(std=0.01)"), "shrunk"),
-        (initialise("nn.init.xavier_normal_(w)"), "shrunk"),
-        (initialise("nn.init.kaiming_normal_(w)", "nn.Linear"), "a convolution"),
-        (initialise("nn.init.kaiming_normal_(w)", "nn.Conv2d"), "a linear layer"),
-        (initialise("nn.init.kaiming_normal_(w).requires_grad_(False)"), "trainable"),
-        (initialise("nn.init.kaiming_normal_(w); layer.bias.zero_()"), "raised an error"),
-        (initialise("layer.register_forward_hook(lambda _, x, y: y / y.std(0))"), "shrunk"),
-        (find_rate("0.1"), "At your rate of 0.1"),
-        (find_rate("1e-7"), "finite loss is not enough"),
-        (find_rate("next(r for r in rates if math.isfinite(loss(r)))"), "is not enough"),
-        (find_rate("min(rates, key=loss)"), "comparison with NaN"),
-        (find_rate("min(rates * 3, key=loss)"), "more than 20"),
-        (find_rate("None"), "Return a rate"),
-        (fit("epochs", "", "schedule.step()"), "rises again"),
-        (fit("epochs"), "rises again"),
-        (fit(update="", batch="schedule.step()"), "rises again"),
-        (fit("epochs * len(batches)"), "ends before"),
-        (fit(update="", epoch="schedule.step()"), "same rate"),
-        (fit(update=""), "never changes"),
-        (fit("18"), "rises again"),
-        (fit("epochs", "", epoch="schedule.step()"), "same rate"),
-        (fit(update="optimizer.param_groups[0]['lr'] -= 0.1 / schedule.T_max"), "one cosine"),
-        (fit(by=1), "weights are not"),
-        (fit(by=4.2), "weights are not"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, tuple) else value,
-)
-@pytest.mark.filterwarnings("ignore:Detected call of")
-def test_a_wrong_answer_is_told_why(lesson, text_only, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
+WRONG = [
+    (initialise("pass"), "shrunk"),
+    (initialise("w.zero_()"), "shrunk"),
+    (initialise("w.normal_()"), "grown"),
+    (initialise("w.normal_(std=0.01)"), "shrunk"),
+    (initialise("nn.init.xavier_normal_(w)"), "shrunk"),
+    (initialise("nn.init.kaiming_normal_(w)", "nn.Linear"), "a convolution"),
+    (initialise("nn.init.kaiming_normal_(w)", "nn.Conv2d"), "a linear layer"),
+    (initialise("nn.init.kaiming_normal_(w).requires_grad_(False)"), "trainable"),
+    (initialise("nn.init.kaiming_normal_(w); layer.bias.zero_()"), "raised an error"),
+    (initialise("layer.register_forward_hook(lambda _, x, y: y / y.std(0))"), "shrunk"),
+    (find_rate("0.1"), "At your rate of 0.1"),
+    (find_rate("1e-7"), "finite loss is not enough"),
+    (find_rate("next(r for r in rates if math.isfinite(loss(r)))"), "is not enough"),
+    (find_rate("min(rates, key=loss)"), "comparison with NaN"),
+    (find_rate("min(rates * 3, key=loss)"), "more than 20"),
+    (find_rate("None"), "Return a rate"),
+    (fit("epochs", "", "schedule.step()"), "rises again"),
+    (fit("epochs"), "rises again"),
+    (fit(update="", batch="schedule.step()"), "rises again"),
+    (fit("epochs * len(batches)"), "ends before"),
+    (fit(update="", epoch="schedule.step()"), "same rate"),
+    (fit(update=""), "never changes"),
+    (fit("18"), "rises again"),
+    (fit("epochs", "", epoch="schedule.step()"), "same rate"),
+    (fit(update="optimizer.param_groups[0]['lr'] -= 0.1 / schedule.T_max"), "one cosine"),
+    (fit(by=1), "weights are not"),
+    (fit(by=4.2), "weights are not"),
+]
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        initialise("nn.init.kaiming_uniform_(w)"),
-        initialise("w.normal_(std=(2 / w[0].numel()) ** 0.5)"),
-        initialise("nn.init.orthogonal_(w, gain=2**0.5)"),
-        initialise("w *= 6**0.5"),
-        initialise("nn.init.kaiming_normal_(w, mode='fan_out')"),
-        initialise("nn.init.xavier_uniform_(w, gain=2**0.5)"),
-        find_rate("min(rates, key=lambda r: torch.tensor(loss(r)).nan_to_num(1e9))"),
-        find_rate("next(r for r in rates[::-1] if loss(r) < 0.5)"),
-        find_rate("min(rates, key=loss)", "torch.logspace(-7, 2, 19)"),
-        fit(),
-        fit(
-            update="schedule.last_epoch += 1; optimizer.param_groups[0]['lr'] = "
-            "0.05 + 0.05 * math.cos(math.pi * schedule.last_epoch / schedule.T_max)"
-        ),
-        fit("epochs * len(batches) // 4 - 1"),
-        fit("epochs * len(batches)", "", "schedule.step()"),
-    ],
-    ids=lambda value: value[0],
-)
-@pytest.mark.filterwarnings("ignore:Detected call of")
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
+RIGHT = [
+    initialise("nn.init.kaiming_uniform_(w)"),
+    initialise("w.normal_(std=(2 / w[0].numel()) ** 0.5)"),
+    initialise("nn.init.orthogonal_(w, gain=2**0.5)"),
+    initialise("w *= 6**0.5"),
+    initialise("nn.init.kaiming_normal_(w, mode='fan_out')"),
+    initialise("nn.init.xavier_uniform_(w, gain=2**0.5)"),
+    find_rate("min(rates, key=lambda r: torch.tensor(loss(r)).nan_to_num(1e9))"),
+    find_rate("next(r for r in rates[::-1] if loss(r) < 0.5)"),
+    find_rate("min(rates, key=loss)", "torch.logspace(-7, 2, 19)"),
+    fit(),
+    fit(
+        update="schedule.last_epoch += 1; optimizer.param_groups[0]['lr'] = "
+        "0.05 + 0.05 * math.cos(math.pi * schedule.last_epoch / schedule.T_max)"
+    ),
+    fit("epochs * len(batches) // 4 - 1"),
+    fit("epochs * len(batches)", "", "schedule.step()"),
+]

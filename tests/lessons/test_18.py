@@ -162,64 +162,50 @@ def checkpoint(
     return "18-checkpoint", CHECKPOINT.format(**locals())
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [
-        (("18-load-body", "def load_body(model, state): pass"), "were not loaded"),
-        (load_body(key="key", check="True"), "were not loaded"),
-        (load_body(key="key[7:]", check="True"), "such as 'body.0.weight'"),
-        (load_body(keep="'head' not in key and 'running' not in key", check="1"), "statistics"),
-        (load_body(keep="value.shape[:1] != (7,)", check="True"), "must stay new"),
-        (load_body(check="True"), "none of the body's keys"),
-        (
-            load_body(check="all(f'body.{n}' in state for n, _ in model.body.named_parameters())"),
-            "running_mean",
+WRONG = [
+    (("18-load-body", "def load_body(model, state): pass"), "were not loaded"),
+    (load_body(key="key", check="True"), "were not loaded"),
+    (load_body(key="key[7:]", check="True"), "such as 'body.0.weight'"),
+    (load_body(keep="'head' not in key and 'running' not in key", check="1"), "statistics"),
+    (load_body(keep="value.shape[:1] != (7,)", check="True"), "must stay new"),
+    (load_body(check="True"), "none of the body's keys"),
+    (
+        load_body(check="all(f'body.{n}' in state for n, _ in model.body.named_parameters())"),
+        "running_mean",
+    ),
+    (load_body(check="not result.unexpected_keys"), "no 'body.2.bias'"),
+    (keep_best(keep="model.state_dict().copy()"), "those of epoch 4"),
+    (keep_best(keep="{k: v.cpu() for k, v in model.state_dict().items()}"), "of epoch 4"),
+    (keep_best(restore="model.state_dict().update(best)"), "those of epoch 4"),
+    (keep_best(keep="deepcopy(model)", restore="model = best"), "those of epoch 4"),
+    (keep_best(keep="deepcopy(dict(model.named_parameters()))"), "statistics"),
+    (keep_best(otherwise="else: model.load_state_dict(best)"), "only at the end"),
+    (keep_best(otherwise="else: break"), "every epoch"),
+    (checkpoint(parts="optimizer, scheduler"), "weights are not"),
+    (checkpoint(parts="model, scheduler"), "running averages"),
+    (checkpoint(parts="model, optimizer"), "another step"),
+    (checkpoint(order="self.shuffler.manual_seed(1)"), "another order"),
+    (checkpoint(random="torch.manual_seed(1)"), "Dropout"),
+    (
+        checkpoint(
+            after_saving="type(self).rng = torch.get_rng_state()",
+            random="torch.set_rng_state(self.rng)",
         ),
-        (load_body(check="not result.unexpected_keys"), "no 'body.2.bias'"),
-        (keep_best(keep="model.state_dict().copy()"), "those of epoch 4"),
-        (keep_best(keep="{k: v.cpu() for k, v in model.state_dict().items()}"), "of epoch 4"),
-        (keep_best(restore="model.state_dict().update(best)"), "those of epoch 4"),
-        (keep_best(keep="deepcopy(model)", restore="model = best"), "those of epoch 4"),
-        (keep_best(keep="deepcopy(dict(model.named_parameters()))"), "statistics"),
-        (keep_best(otherwise="else: model.load_state_dict(best)"), "only at the end"),
-        (keep_best(otherwise="else: break"), "every epoch"),
-        (checkpoint(parts="optimizer, scheduler"), "weights are not"),
-        (checkpoint(parts="model, scheduler"), "running averages"),
-        (checkpoint(parts="model, optimizer"), "another step"),
-        (checkpoint(order="self.shuffler.manual_seed(1)"), "another order"),
-        (checkpoint(random="torch.manual_seed(1)"), "Dropout"),
-        (
-            checkpoint(
-                after_saving="type(self).rng = torch.get_rng_state()",
-                random="torch.set_rng_state(self.rng)",
-            ),
-            "Dropout",
-        ),
-        (checkpoint(after_saving="torch.manual_seed(0)"), "must not change the run"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, tuple) else value,
-)
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
+        "Dropout",
+    ),
+    (checkpoint(after_saving="torch.manual_seed(0)"), "must not change the run"),
+]
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        load_body(),
-        ("18-load-body", BODY_ALONE),
-        keep_best(),
-        keep_best(
-            keep="torch.save(model.state_dict(), 'best.pt')",
-            restore="model.load_state_dict(torch.load('best.pt'))",
-        ),
-        keep_best(keep="deepcopy(model)", restore="model.load_state_dict(best.state_dict())"),
-        checkpoint(),
-        checkpoint(parts="model, optimizer, scheduler", random="torch.set_rng_state(file['rng'])"),
-    ],
-    ids=lambda value: value[0],
-)
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
+RIGHT = [
+    load_body(),
+    ("18-load-body", BODY_ALONE),
+    keep_best(),
+    keep_best(
+        keep="torch.save(model.state_dict(), 'best.pt')",
+        restore="model.load_state_dict(torch.load('best.pt'))",
+    ),
+    keep_best(keep="deepcopy(model)", restore="model.load_state_dict(best.state_dict())"),
+    checkpoint(),
+    checkpoint(parts="model, optimizer, scheduler", random="torch.set_rng_state(file['rng'])"),
+]

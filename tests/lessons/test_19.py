@@ -140,45 +140,31 @@ def schedule(
     return "19-schedule", SCHEDULE.format(**locals())
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        find(),
-        find(rows="3:5", verdict="max(targets, key=lambda k: -(output - targets[k]).abs().sum())"),
-        find(verdict="max(targets, key=lambda k: F.cosine_similarity(output, targets[k]).sum())"),
-        ("19-prediction-type", BY_STEPPING),
-        schedule(),
-        schedule(length="batches * epochs", result="schedule"),
-        schedule(schedule="torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, length)"),
-        schedule(schedule="torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: 1 - k / length)"),
-    ],
-    ids=lambda value: value[0],
-)
-def test_another_right_answer_passes(lesson, answer):
-    reply = lesson.check(*answer)
-    assert reply.passed, reply
+RIGHT = [
+    find(),
+    find(rows="3:5", verdict="max(targets, key=lambda k: -(output - targets[k]).abs().sum())"),
+    find(verdict="max(targets, key=lambda k: F.cosine_similarity(output, targets[k]).sum())"),
+    ("19-prediction-type", BY_STEPPING),
+    schedule(),
+    schedule(length="batches * epochs", result="schedule"),
+    schedule(schedule="torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, length)"),
+    schedule(schedule="torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: 1 - k / length)"),
+]
 
 
-@pytest.mark.parametrize(
-    ("answer", "words"),
-    [
-        (find(verdict="scheduler.config.prediction_type"), "Its scheduler said"),
-        (find(verdict="'v_prediction'"), "you returned 'v_prediction'"),
-        (find(verdict="output"), "one of the strings"),
-        (find(verdict="min(['epsilon', 'sample'], key=lambda k: output.dist(targets[k]))"), "'v_"),
-        (find(timesteps="torch.zeros(len(clean), dtype=int)"), "you returned"),
-        (schedule(length="batches * epochs"), "It should be about"),
-        (schedule(length="batches // n * epochs"), "rate was 0 in 8"),
-        (schedule(length="batches * epochs // n"), "rate was 0 in 4"),
-        (schedule(length="-(-batches // 4) * epochs"), "accumulation of 2"),
-        (schedule(result="schedule"), "rate was 0"),
-        (schedule(result="None"), "Return the schedule"),
-        (schedule(schedule="get_scheduler('constant', optimizer)"), "100% of"),
-        (schedule(schedule="get_scheduler('cosine', optimizer, None, 0, length)"), "should be"),
-        (schedule(first="n = accelerator.gradient_accumulation_steps = 1"), "Leave the accum"),
-    ],
-    ids=lambda value: value[0] if isinstance(value, tuple) else value,
-)
-def test_a_wrong_answer_is_told_why(lesson, answer, words):
-    reply = lesson.check(*answer)
-    assert reply.status == "wrong" and words in str(reply), reply
+WRONG = [
+    (find(verdict="scheduler.config.prediction_type"), "Its scheduler said"),
+    (find(verdict="'v_prediction'"), "you returned 'v_prediction'"),
+    (find(verdict="output"), "one of the strings"),
+    (find(verdict="min(['epsilon', 'sample'], key=lambda k: output.dist(targets[k]))"), "'v_"),
+    (find(timesteps="torch.zeros(len(clean), dtype=int)"), "you returned"),
+    (schedule(length="batches * epochs"), "It should be about"),
+    (schedule(length="batches // n * epochs"), "rate was 0 in 8"),
+    (schedule(length="batches * epochs // n"), "rate was 0 in 4"),
+    (schedule(length="-(-batches // 4) * epochs"), "accumulation of 2"),
+    (schedule(result="schedule"), "rate was 0"),
+    (schedule(result="None"), "Return the schedule"),
+    (schedule(schedule="get_scheduler('constant', optimizer)"), "100% of"),
+    (schedule(schedule="get_scheduler('cosine', optimizer, None, 0, length)"), "should be"),
+    (schedule(first="n = accelerator.gradient_accumulation_steps = 1"), "Leave the accum"),
+]
