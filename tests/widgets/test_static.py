@@ -28,7 +28,7 @@ def test_few_combinations_are_all_run(stored):
     view = stored(playground(square, {"dtype": ["float32", "float64"], "grad": None}))
     rows = [[str(cell) for cell in row] for row in view.table.rows]
     assert len(rows) == 6
-    assert rows[0][:4] == ["float32", "enabled", "✓ Runs, no findings", "600"]
+    assert rows[0][:4] == ["float32", "enabled", "○ Runs, no findings", "600"]
     assert rows[1][:3] == ["float32", "no_grad", "✗ Raises RuntimeError"]
     assert rows[1][3].startswith("element 0 of tensors does not require grad")
     assert "square(place)" in view._repr_html_() and "square(place)" in repr(view)

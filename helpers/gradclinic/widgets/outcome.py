@@ -78,7 +78,8 @@ class Outcome:
             return Mark("Runs, but with a caution", WRITTEN)
         if self.blind_spots:
             return Mark("Runs, not fully checked", ABSENT)
-        return Mark("Runs, no findings" if self.watched else "Runs", HEALTHY)
+        # A run with no findings can still be wrong, so it gets no tick.
+        return Mark("Runs, no findings", ABSENT) if self.watched else Mark("Runs", HEALTHY)
 
     @property
     def summary(self) -> str:
