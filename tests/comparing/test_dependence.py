@@ -103,7 +103,8 @@ def test_across_time_it_names_the_layer_that_looks_ahead_and_not_the_first_atten
 
     ids = torch.randint(9, (rows, 5))
     healthy = dependence(model, (ids, LATER), axis=1)
-    assert healthy.is_causal and not healthy.is_diagonal and "Rows first meet" in repr(healthy)
+    assert healthy.is_causal and not healthy.is_diagonal
+    assert "Positions first meet" in repr(healthy) and "row" not in repr(healthy)
     for mask in None, LATER.T:
         found = dependence(model, (ids, mask), axis=-1)
         assert not found.is_causal and found.line == blamed(model)

@@ -73,8 +73,8 @@ def test_true_means_visible_in_scaled_dot_product_attention(lesson):
 
 
 def test_padding_matters_until_attention_is_told(lesson):
-    assert re.findall(r"depends on (\d) of the 8 rows", lesson.output)[-1] == "5"
-    assert "depends on 8 of the 8 rows" in lesson.output
+    assert re.findall(r"depends on (\d) of the 8 positions", lesson.output)[-1] == "5"
+    assert "depends on 8 of the 8 positions" in lesson.output
 
 
 def test_what_each_labelling_teaches(lesson):

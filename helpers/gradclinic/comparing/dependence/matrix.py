@@ -67,37 +67,43 @@ class Dependence:
         raise TypeError("Ask for .is_diagonal across samples, or for .is_causal across time.")
 
     @property
+    def _unit(self) -> str:
+        """A reader thinks of the rows of a batch, but of the positions of a sequence."""
+        return "position" if self.axis else "row"
+
+    @property
     def summary(self) -> str:
+        unit = self._unit
         if not self.moved.any():
-            return "No output moved, whichever row was changed."
+            return f"No output moved, whichever {unit} was changed."
         if not self.has_rows:
-            used = f"{int(self.moved.sum())} of the {len(self.tried)} rows that were changed"
-            return (
-                f"The output has no axis of length {self.rows}. As a whole, it depends on {used}."
-            )
+            used = f"{int(self.moved.sum())} of the {len(self.tried)} {unit}s that were changed"
+            return f"The output depends on {used}."
         if self.is_diagonal:
-            return "Each output depends only on its own row."
+            return f"Each output depends only on its own {unit}."
         if self.is_causal:
-            return "Outputs depend on earlier rows, and on no later one."
+            return f"Outputs depend on earlier {unit}s, and on no later one."
         if not self.on_earlier.any():
-            return "Outputs depend on later rows, and on no earlier one."
-        return "Outputs depend on both earlier and later rows."
+            return f"Outputs depend on later {unit}s, and on no earlier one."
+        return f"Outputs depend on both earlier and later {unit}s."
 
     @property
     def _notes(self) -> list[str]:
-        notes = []
+        notes, unit = [], self._unit
         if site := self.site:
-            event = (
-                "Rows first meet" if self.is_causal else "A later row first reaches an earlier one"
-            )
+            event = f"A later {unit} first reaches an earlier one"
+            if self.is_causal:
+                event = f"{unit.capitalize()}s first meet"
             notes.append(f"{event} at {site.place}, in {self.operation}: `{shorten(site.code)}`")
             if site.library:
                 code = shorten(Site(*site.library).code)
                 notes.append(f"  inside {place_name(*site.library)}: `{code}`")
-        elif self.has_rows and self.moved.any() and not self.is_diagonal:
-            notes.append("The line at which rows meet was not found.")
+        elif not self.has_rows:
+            notes.append(f"The output is drawn whole: it has no axis of length {self.rows}.")
+        elif self.moved.any() and not self.is_diagonal:
+            notes.append(f"The line at which {unit}s meet was not found.")
         if len(self.tried) < self.rows:
-            notes.append(f"Only {len(self.tried)} of the {self.rows:,} rows were changed.")
+            notes.append(f"Only {len(self.tried)} of the {self.rows:,} {unit}s were changed.")
         if self.left:
             notes.append(f"Changed: {some_of(self.changed)}. Left alone: {some_of(self.left)}.")
         return notes
@@ -113,10 +119,8 @@ class Dependence:
         for label, row in zip(labels, shown, strict=True):
             cells = ("#" if each else "." for each in self.moved[row].tolist())
             lines.append(label.rjust(margin) + "".join(cell.rjust(width) for cell in cells))
-        key = (
-            f"Across: the row that was changed, along axis {self.axis}. Down: the output. # moved."
-        )
-        return "\n".join([key, *lines])
+        across = f"Across: the {self._unit} that was changed, along axis {self.axis}."
+        return "\n".join([f"{across} Down: the output. # moved.", *lines])
 
     @text_form
     def __repr__(self) -> str:
@@ -149,6 +153,6 @@ class Dependence:
         axes.set_xticks(ticks, [str(self.tried[each]) for each in ticks], size=8)
         ticks = range(0, rows, -(-rows // MAX_TICKS))
         axes.set_yticks(ticks, [str(each) if self.has_rows else "all" for each in ticks], size=8)
-        axes.set_xlabel(f"row that was changed (axis {self.axis})", color=INK)
+        axes.set_xlabel(f"{self._unit} that was changed (axis {self.axis})", color=INK)
         axes.set_ylabel("output that moved" if self.has_rows else "output", color=INK)
         return picture(figure, self.summary, self._grid)
