@@ -314,15 +314,41 @@ def test_a_page_keeps_only_the_last_part_of_a_path():
     assert without_folders(kept + paths) == kept + "<p>in .../a.py and (.../b.py)</p>"
 
 
-@pytest.mark.parametrize("healthy_steps", [0, 3])
-def test_the_count_of_moved_weights_says_when_it_includes_healthy_steps(healthy_steps):
+def cut_after(healthy_steps, steps, deep=None):
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with watch(show=False) as report:
-        for step in range(6):
+    with watch(show=False, deep=deep) as report:
+        for step in range(steps):
             optimizer.zero_grad()
             loss = model(torch.ones(2, 2)).square().mean()
             (loss if step < healthy_steps else loss.detach().requires_grad_()).backward()
             optimizer.step()
-    assert report.findings
-    assert ("before step 4" in str(report).splitlines()[-1]) == bool(healthy_steps)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("healthy_steps", "start", "end"),
+    [
+        (0, "0 of 2 weights moved", ")."),
+        (3, "No step after step 3 had a gradient.", "whole run, 2 of 2 weights moved."),
+        (5, "2 of 2 weights moved.", "what happened before step 6."),
+    ],
+)
+def test_the_count_of_moved_weights_says_when_it_includes_healthy_steps(healthy_steps, start, end):
+    report = cut_after(healthy_steps, steps=6)
+    last_line = str(report).splitlines()[-1]
+    assert report.findings and last_line.startswith(start) and last_line.endswith(end)
+
+
+@pytest.mark.parametrize("healthy_steps", [10, 29, 30])
+def test_the_loop_alone_shows_that_the_gradients_stopped(healthy_steps):
+    first_line = cut_after(healthy_steps, steps=30, deep=0).chart().lines["gradients"][0]
+    said = f"No step after step {healthy_steps} had a gradient." in first_line
+    assert said == (healthy_steps == 10)
+
+
+@pytest.mark.parametrize("deep", [0, None])
+def test_an_error_before_any_training_is_not_taken_for_training_unseen(deep):
+    with pytest.raises(KeyError), watch(deep=deep) as report:
+        {}["learning_rate"]
+    assert "unseen" not in str(report) and "no findings" not in str(report)

@@ -56,6 +56,7 @@ class Gradients:
         self.ever_stepped: set[Leaf] = set()  # It had a gradient at a step.
         self.ever_discarded: set[Leaf] = set()  # Its gradient was cleared before any step took it.
         self.ever_assigned: set[Leaf] = set()  # The program put a tensor of its own in .grad.
+        self.last_step_with_any = 0
         # Now:
         self.filled: set[Leaf] = set()  # since it was last cleared,
         self.unused: set[Leaf] = set()  # and no step has taken it
@@ -135,6 +136,8 @@ class Gradients:
     def step_begins(self, step: Step) -> None:
         self._is_stepping = True
         self.ever_stepped |= step.leaves
+        if step.leaves:
+            self.last_step_with_any = self._journal.step
         self.uses.note_repeats(step.info, step.gradients)
         if unexplained := list(step.leaves - self.ever_filled):
             gradients = [step.gradients[leaf] for leaf in unexplained]

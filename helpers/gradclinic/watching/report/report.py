@@ -24,6 +24,7 @@ from gradclinic.watching.operations.record import Record
 from gradclinic.watching.report.account import Account, account
 from gradclinic.watching.report.cast_timeline import cast_timeline
 from gradclinic.watching.report.chart.chart import Chart, chart
+from gradclinic.watching.report.chart.gradients import when_they_stopped
 from gradclinic.watching.report.coverage import Coverage, coverage
 from gradclinic.watching.report.ledger import ledger
 from gradclinic.watching.report.levels import levels_line, steps_by_level, way_to_the_error
@@ -109,7 +110,7 @@ class Report:
     def _saw_nothing(self) -> bool:
         record = self._record
         counts = record.operations, record.model_calls, record.backwards, record.steps
-        return not (any(counts) or self._children_used_torch)
+        return not (any(counts) or self._children_used_torch or self._error)
 
     @property
     def _missed_processes(self) -> bool:
@@ -282,11 +283,13 @@ class Report:
             kinds = ", ".join(dict.fromkeys(each.kind for each in found.silenced))
             lines.append(f"Silenced: {len(found.silenced)} ({kinds}).")
         here = "In this process: " if self._children else ""
-        weights = here + self._account(found).caption
+        weights = self._account(found).caption
         # Otherwise "every weight moved" seems to contradict a finding that training has stopped.
-        if (first := min((each.step for each in found.findings), default=1)) > 1:
+        if stopped := when_they_stopped(self._record):
+            weights = f"{stopped} Over the whole run, {weights}"
+        elif (first := min((each.step for each in found.findings), default=1)) > 1:
             weights += f" This counts the whole run, including what happened before step {first:,}."
-        return [*lines, weights]
+        return [*lines, here + weights]
 
     def _shows_chart(self, found: Verdicts) -> bool:
         """Where no cause is known, the facts are what the reader has to go on."""

@@ -34,7 +34,7 @@ def panels(record: Record) -> list[Panel]:
     if not (feeds := _feeds(record)):
         return []
     feed = next(iter(feeds))
-    healthy = "you can recognise each row, and its target is the right one."
+    healthy = "each row looks as you meant it to, and its target is the right one."
     return [
         *batches.rows_panel(f"Rows as {feed.name} got them", healthy, feed),
         *batches.targets_panel(feed),

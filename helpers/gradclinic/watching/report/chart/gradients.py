@@ -27,9 +27,15 @@ def lines(record: Record) -> list[str]:
         return []
     named = choosing.named_objectives(record)
     found = [choosing.headed(name, _sentences(record, each)) for name, each in named.items()]
-    if len(found) == 1:
-        return [f"{_who_got_one(record)} {found[0]}"]
-    return [_who_got_one(record), *found]
+    opening = f"{_who_got_one(record)} {when_they_stopped(record)}".strip()
+    return [f"{opening} {found[0]}"] if len(found) == 1 else [opening, *found]
+
+
+def when_they_stopped(record: Record) -> str:
+    """Each optimizer may well take one empty step as the run ends."""
+    last = record.gradients.last_step_with_any
+    has_stopped = last and record.steps - last > len(record.optimizers.all)
+    return f"No step after step {last:,} had a gradient." if has_stopped else ""
 
 
 def panels(record: Record) -> list[Panel]:
