@@ -1,9 +1,9 @@
 """on_ranks() with real processes. No test here depends on how fast they are."""
 
+import _thread
 import ipaddress
 import os
 import runpy
-import signal
 import subprocess
 import sys
 import threading
@@ -281,6 +281,8 @@ def sleep_in(rank, folder):
     pids = os.getppid(), os.getpid(), subprocess.Popen(SLEEP).pid
     for pid in pids:
         Path(folder, f"{rank} {pid}").touch()
+    time.sleep(20)
+    Path(folder, "left to run").touch()
     time.sleep(600)
 
 
@@ -290,13 +292,16 @@ def pids_in(folder):
 
 
 def test_an_interrupt_leaves_no_process_and_the_next_run_works(tmp_path):
+    """As on Windows, this interrupt wakes no call that is blocked. Python must come and look."""
+
     def interrupt():
         pids_in(tmp_path)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        _thread.interrupt_main()
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        on_ranks(sleep_in, tmp_path)
+        on_ranks(sleep_in, tmp_path, limit=60)
+    assert not (tmp_path / "left to run").exists()
     eventually(lambda: all(map(is_gone, pids_in(tmp_path))))
     assert on_ranks(add_up).values == [3, 3]
 

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -17,6 +18,7 @@ from gradclinic.processes.pickling import pickled
 from gradclinic.processes.ranks.messages import CANNOT_TRAVEL, Job, Rank, RankTask
 from gradclinic.processes.ranks.transport import why_ranks_cannot_connect
 
+POLL_SECONDS = 0.01
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"  # Forking is only safe there.
 ONE_CPU_THREAD = {
     **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"),
@@ -75,24 +77,29 @@ class SupervisorHandle:
                 self._start(job)
             with suppress(BrokenPipeError):
                 self._process.stdin.write(f"{folder}\n".encode())
-            if not any(line.strip() == b"done" for line in self._process.stdout):
-                self._log.seek(0)
-                said = self._log.read().decode(errors="replace")[-2000:] or "Is memory full?"
-                raise RuntimeError(f"The process that starts the ranks has ended. {said}")
+            self._wait_for(folder / "ranks")
         except BaseException:  # An interrupt above all.
             self.stop()
             raise
         return pickle.loads((folder / "ranks").read_bytes())
 
+    def _wait_for(self, result: Path) -> None:
+        """In short sleeps, because an interrupt does not always end a read from a pipe."""
+        while not result.exists():
+            if self._process.poll() is not None:
+                self._log.seek(0)
+                said = self._log.read().decode(errors="replace")[-2000:] or "Is memory full?"
+                raise RuntimeError(f"The process that starts the ranks has ended. {said}")
+            time.sleep(POLL_SECONDS)
+
     def _start(self, job: Job) -> None:
         self.stop()
         self._log = self._cleanup.enter_context(TemporaryFile())  # noqa: SIM115
         command = [sys.executable, "-X", "utf8", "-c", SERVE, *job.path]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": self._log}
         started = contained(command, env=job.environment | PRINT_AT_ONCE, bufsize=0, **pipes)
         self._process = self._cleanup.enter_context(started)
         self._cleanup.callback(self._process.stdin.close)
-        self._cleanup.callback(self._process.stdout.close)
 
     def stop(self) -> None:
         self._process = None

@@ -22,7 +22,7 @@ LAST_WORDS_SECONDS = 10
 
 
 def serve() -> None:
-    """For each folder named on standard input, run the job in it, and answer when that is done."""
+    """For each folder named on standard input, run the job in it, and leave the result there."""
     is_warm = False
     for line in sys.stdin:
         folder = Path(line.removesuffix("\n"))
@@ -31,9 +31,9 @@ def serve() -> None:
             job.task_class.warm_up()
             gc.freeze()  # Collecting these objects in a rank would copy the pages that they share.
             is_warm = True
-        ranks = supervise(job, folder)
-        (folder / "ranks").write_bytes(pickle.dumps(ranks))
-        print("done")
+        draft = folder / "draft"  # The notebook must not find half a result.
+        draft.write_bytes(pickle.dumps(supervise(job, folder)))
+        draft.rename(folder / "ranks")
 
 
 class RankProcess:
