@@ -61,11 +61,15 @@ def wheel(repository, tmp_path_factory):
     return built
 
 
+def folders_of(environment):
+    return sysconfig.get_paths("venv", {"base": environment, "platbase": environment})
+
+
 @pytest.fixture
 def python(tmp_path):
     folder = tmp_path / "environment"
     venv.create(folder, with_pip=CLEAN, symlinks=os.name != "nt")
-    paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
+    paths = folders_of(folder)
     python = Path(paths["scripts"], "python")
     if CLEAN:
         torch = f"torch=={version('torch').partition('+')[0]}"
@@ -92,10 +96,18 @@ def test_the_wheel_holds_the_lessons_and_nothing_stray(wheel):
     assert all(name.startswith("gradclinic") for name in names)
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_course_runs_a_lesson(way, wheel, repository, python, tmp_path):
-    source = f"{wheel}[lab]" if way == "wheel" else f"gradclinic[lab] @ git+{address(repository)}"
+def test_git_installs_the_files_of_the_wheel(wheel, repository, python, tmp_path):
+    """So the lesson below need only run from the wheel."""
+    source = f"gradclinic[lab] @ git+{address(repository)}"
     run(python, "-m", "pip", "install", source, cwd=tmp_path)
+    installed = Path(folders_of(python.parents[1])["purelib"])
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/RECORD")]
+        assert not [x for x in names if (installed / x).read_bytes() != archive.read(x)]
+
+
+def test_an_installed_course_runs_a_lesson(wheel, python, tmp_path):
+    run(python, "-m", "pip", "install", f"{wheel}[lab]", cwd=tmp_path)
     run(python.with_name("gradclinic"), "lessons", "mine", cwd=tmp_path)
     assert sorted(os.listdir(tmp_path / "mine")) == LESSONS
 

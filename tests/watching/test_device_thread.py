@@ -7,13 +7,11 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
-from tests.checks.test_programs import programs, run
 from torch import nn
 from torch.utils import _python_dispatch as dispatch
 
-from gradclinic import graph, memory, step_through, watch
+from gradclinic import graph, memory, step_through
 from gradclinic.internals import modes
 
 ENGINE = torch.autograd._engine_run_backward
@@ -53,15 +51,6 @@ def here_and_there(monkeypatch, describe):
     yield describe()
     monkeypatch.setattr(torch.autograd, "_engine_run_backward", on_a_devices_thread)
     yield describe()
-
-
-@pytest.mark.parametrize(("kind", "program"), list(programs(("broken_", "cautioned_", "healthy_"))))
-def test_the_report_is_the_same(monkeypatch, kind, program):
-    def report():
-        return re.sub(r"[\d,]+ operations", "", str(run(program, watch())[2]))
-
-    here, there = here_and_there(monkeypatch, report)
-    assert there == here
 
 
 def penalty():

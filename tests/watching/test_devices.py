@@ -2,12 +2,13 @@
 
 import gc
 import json
+import re
 import weakref
 from contextlib import suppress
 
 import pytest
 import torch
-from tests.checks.test_programs import blamed_line, programs, watched
+from tests.checks.test_programs import blamed_line, programs, run, watched
 from tests.watching.test_device_thread import on_a_devices_thread
 from torch import nn
 
@@ -49,12 +50,20 @@ PROGRAMS = [p for p in programs(("broken_", "cautioned_", "healthy_")) if "index
 
 
 @pytest.mark.parametrize(("kind", "program"), PROGRAMS)
-def test_a_verdict_is_the_same_when_values_come_back_late(waits, kind, program):
+def test_late_values_keep_the_verdict_and_a_devices_thread_keeps_the_report(
+    waits, monkeypatch, kind, program
+):
     expected = [(kind, blamed_line(program))] if program.__name__.startswith("broken") else []
     report = watched(program)[1]
     assert [(f.kind, f.line) for f in report.findings] == expected, str(report)
     is_cautioned = kind in [caution.kind for caution in report.cautions]
     assert expected or is_cautioned == program.__name__.startswith("cautioned"), str(report)
+
+    reports = [str(report)]
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", on_a_devices_thread)
+    reports.append(str(run(program, watch())[2]))
+    here, there = (re.sub(r"[\d,]+ operations", "", each) for each in reports)
+    assert there == here
 
 
 def failing_device(numbers):
