@@ -48,6 +48,7 @@ def execute(notebook: NotebookNode) -> None:
             Path(folder, lesson.name).touch()
         settings = {"GRADCLINIC_STATIC": "1", "IPYTHONDIR": str(Path(folder, ".ipython"))}
         settings |= {"PYTHONHASHSEED": "0", "JPY_SESSION_NAME": "", "GRADCLINIC_OUTCOMES": "1"}
+        settings["OMP_NUM_THREADS"] = "1"  # Rounding, and so every stored number, depends on it.
         client.execute(cwd=folder, env=os.environ | settings)
 
 
