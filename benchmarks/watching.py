@@ -24,6 +24,7 @@ from gradclinic.course import small_unet, unet_inputs
 ROUNDS, SECONDS_A_ROUND, FEWEST_STEPS = 7, 0.5, 50
 STRETCH = 5
 Step = Callable[[], None]
+Context = Callable[[], AbstractContextManager[object]]
 
 
 def adam_step(model: nn.Module, forward: Callable[[], Tensor]) -> Step:
@@ -48,17 +49,23 @@ def transformer() -> Step:
     return adam_step(model, lambda: model(tokens))
 
 
-def rnn(length: int = 100) -> Step:
+def rnn(length: int = 100, around: Context = nullcontext) -> Step:
     into, across = nn.Linear(32, 32), nn.Linear(32, 32)
     sequence = torch.randn(length, 8, 32)
 
     def unrolled() -> Tensor:
         state = torch.zeros(8, 32)
-        for item in sequence:
-            state = torch.tanh(into(item) + across(state))
+        with around():
+            for item in sequence:
+                state = torch.tanh(into(item) + across(state))
         return state
 
     return adam_step(nn.ModuleList([into, across]), unrolled)
+
+
+def rnn_under_autocast() -> Step:
+    """Each weight's cast is used a hundred times, and watch() notes every use."""
+    return rnn(around=partial(torch.autocast, "cpu", torch.bfloat16))
 
 
 def mlp() -> Step:
@@ -208,6 +215,7 @@ WORKLOADS = {
     "small CNN with a DataLoader": small_cnn,
     "transformer": transformer,
     "RNN": rnn,
+    "RNN under autocast": rnn_under_autocast,
     "MLP": mlp,
     "generation under no_grad": generation,
     "small operations in __getitem__": busy_dataset,
@@ -219,7 +227,7 @@ WORKLOADS = {
 }
 
 
-def seconds(step: Step, context: Callable[[], AbstractContextManager[object]], steps: int) -> float:
+def seconds(step: Step, context: Context, steps: int) -> float:
     """CPU time. Opening and closing the context is counted too."""
     start = process_time()
     with context():
@@ -228,9 +236,7 @@ def seconds(step: Step, context: Callable[[], AbstractContextManager[object]], s
     return process_time() - start
 
 
-def ratio_to_plain(
-    step: Step, context: Callable[[], AbstractContextManager[object]], steps: int = 0
-) -> float:
+def ratio_to_plain(step: Step, context: Context, steps: int = 0) -> float:
     step()
     steps = steps or max(FEWEST_STEPS, round(SECONDS_A_ROUND / seconds(step, nullcontext, 1)))
     return median(

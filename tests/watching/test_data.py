@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.checks.test_data import Pictures
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from gradclinic import watch
 from gradclinic.inspecting import readings, values
@@ -83,17 +84,6 @@ def test_a_line_that_trains_in_both_modes_has_all_its_calls_counted():
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
     assert f"model, {len(batches)} calls at" in stages(report)[0]
-
-
-class Noisy(Dataset):
-    def __init__(self, x, y, transform=None):
-        self.x, self.y, self.transform = x, y, transform
-
-    def __len__(self):
-        return len(self.x)
-
-    def __getitem__(self, index):
-        return self.transform(self.x[index]) if self.transform else self.x[index], self.y[index]
 
 
 def noise(x):
@@ -275,13 +265,13 @@ def copied(x, y):
 
 
 def augmented(x, y):
-    noisy, plain = Noisy(x, y, noise), Noisy(x.clone(), y)
+    noisy, plain = Pictures(x, y, noise), Pictures(x.clone(), y)
     parts = Subset(noisy, torch.arange(64)), Subset(ConcatDataset([plain]), np.arange(48, 96))
     return [DataLoader(part, 16, shuffle=True) for part in parts]
 
 
 def with_workers(x, y):
-    dataset = Noisy(x, y, noise)
+    dataset = Pictures(x, y, noise)
     return [
         DataLoader(dataset, 16, sampler=part, num_workers=1, persistent_workers=True)
         for part in (range(64), range(48, 96))
