@@ -161,7 +161,9 @@ def test_nothing_listens_beyond_loopback(monkeypatch):
     def listening(rank):
         dist.barrier(dist.new_group())
         both = psutil.Process(), psutil.Process().parent()
-        return [each.laddr.ip for process in both for each in process.net_connections("inet")]
+        # Colab's psutil has only the older name.
+        sockets = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections
+        return [each.laddr.ip for process in both for each in sockets(process, "inet")]
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-card")
     for addresses in on_ranks(listening).values:

@@ -299,7 +299,7 @@ def with_awkward_names():
     return fit(model, adam(model), 3)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # Learners see all the others.
 @pytest.mark.parametrize("program", [diverging, with_awkward_names])
 def test_every_panel_draws_and_stays_on_the_page(program):
     chart = program().chart()

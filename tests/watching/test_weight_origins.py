@@ -198,7 +198,7 @@ with gradclinic.watch(deep=0) as report, torch.no_grad():
     model = t.GPT2ForSequenceClassification.from_pretrained("gpt")
     model(ids)
 stage(report)
-import diffusers, peft
+import sys; sys.modules["torchao"] = None; import diffusers, peft  # As in conftest.py.
 config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
 peft.get_peft_model(t.AutoModelForCausalLM.from_pretrained("gpt"), config).save_pretrained("lora")
 diffusers.AutoencoderKL(1, 1, block_out_channels=[2], norm_num_groups=1).save_pretrained("vae")

@@ -1,8 +1,7 @@
 """When to probe, and what the probes have found."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -85,11 +84,9 @@ class Probes(LoopListener):
         nodes = {sequence_number(node): node for node in backward.nodes}
         with torch.no_grad(), values.unseen():
             for each in passes:
-                with self._or_say_why(MIXING):
-                    self._probe_samples(each, nodes, backward)
+                self._ask(MIXING, self._probe_samples, each, nodes, backward)
             for loss, targets in list(tokens.losses_in(nodes))[:MAX_LOSSES]:
-                with self._or_say_why(LEAKS):
-                    self._probe_tokens(loss, targets, passes, backward)
+                self._ask(LEAKS, self._probe_tokens, loss, targets, passes, backward)
 
     def closing(self) -> None:
         self._running, self._passes = None, []
@@ -135,10 +132,14 @@ class Probes(LoopListener):
     def _note_facts(self, backward: Backward, facts: NextTokenFacts) -> None:
         self.next_token[backward.site.own_line] = facts
 
-    @contextmanager
-    def _or_say_why(self, question: str) -> Iterator[None]:
+    def _ask(self, question: str, probe: Callable[..., None], *args: object) -> None:
+        """Run a probe, or say why it gave no answer.
+
+        It is not a @contextmanager. On Python 3.13, an error that one of those catches ends up in
+        a reference cycle, and its traceback would keep this step's tensors.
+        """
         try:
-            yield
+            probe(*args)
         except sending.Declined as reason:
             self._journal.cannot_see(f"{question}: {reason}. Use dependence().")
         except torch.OutOfMemoryError:
