@@ -159,7 +159,8 @@ def test_batches_and_outputs_may_be_nested():
         assert dependence(fn, batch).is_diagonal
         positions = dependence(fn, batch, axis=1)
         assert positions.moved.tolist() == [[True] * 4 + [False] * 2] and not positions.is_causal
-        assert "4 of the 6 positions" in positions.summary and "Left alone" in repr(positions)
+        assert "depends on 4 of the 6 positions" in positions.summary
+        assert "Left alone" in repr(positions)
 
 
 def test_a_time_first_model_may_move_the_batch_to_the_front():

@@ -121,41 +121,55 @@ def swap(
     return "04-swap", SWAP.format(**locals())
 
 
-WRONG = [
-    (framework(), "No gradient reaches"),
-    (framework(loss=MSE + ".requires_grad_()"), "No gradient reaches"),
-    (framework(between="model.train().requires_grad_()"), "No gradient reaches"),
-    (framework(second="autocast()"), "No gradient reaches"),
-    (framework(first="torch.no_grad()"), "as it did up to torch 2.10"),
-    (framework(first="torch.no_grad()", second="autocast()"), "No gradient reaches"),
-    (framework(second="autocast(enabled=False)"), "bfloat16"),
-    (framework(before="model.bfloat16()"), "weights in `float32`"),
-    (framework(between="model[::2].requires_grad_(False)"), "frozen"),
-    (framework(first=GRAD_ON), "must stay a constant"),
-    (framework(target="x"), "Its target is `model(x)`"),
-    (framework(between=CLEAR, loss="F.l1_loss(model(noisy), target)"), "Keep the same loss"),
-    (framework(between=CLEAR, loss=MSE + ".detach()"), "no history"),
-    (swap(between="model.eval()"), "stale casts"),
-    (swap(output="autocast()(model)(x)"), "stale casts"),
-    (swap(load="", between=CLEAR), "did not compute with `averaged`"),
-    (swap(region="torch.no_grad()"), "compute in `bfloat16`"),
-    (swap(region="torch.no_grad()", output="model(x).bfloat16()"), "compute in `bfloat16`"),
-    (swap(output="model.bfloat16()(x)"), "weights in `float32`"),
-    (swap(between="x = x + 1"), "should use `averaged`"),
-]
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (framework(), "No gradient reaches"),
+        (framework(loss=MSE + ".requires_grad_()"), "No gradient reaches"),
+        (framework(between="model.train().requires_grad_()"), "No gradient reaches"),
+        (framework(second="autocast()"), "No gradient reaches"),
+        (framework(first="torch.no_grad()"), "as it did up to torch 2.10"),
+        (framework(first="torch.no_grad()", second="autocast()"), "No gradient reaches"),
+        (framework(second="autocast(enabled=False)"), "bfloat16"),
+        (framework(before="model.bfloat16()"), "weights in `float32`"),
+        (framework(between="model[::2].requires_grad_(False)"), "frozen"),
+        (framework(first=GRAD_ON), "must stay a constant"),
+        (framework(target="x"), "Its target is `model(x)`"),
+        (framework(between=CLEAR, loss="F.l1_loss(model(noisy), target)"), "Keep the same loss"),
+        (framework(between=CLEAR, loss=MSE + ".detach()"), "no history"),
+        (swap(between="model.eval()"), "stale casts"),
+        (swap(output="autocast()(model)(x)"), "stale casts"),
+        (swap(load="", between=CLEAR), "did not compute with `averaged`"),
+        (swap(region="torch.no_grad()"), "compute in `bfloat16`"),
+        (swap(region="torch.no_grad()", output="model(x).bfloat16()"), "compute in `bfloat16`"),
+        (swap(output="model.bfloat16()(x)"), "weights in `float32`"),
+        (swap(between="x = x + 1"), "should use `averaged`"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else value,
+)
+def test_a_wrong_answer_is_told_why(lesson, answer, words):
+    reply = lesson.check(*answer)
+    assert reply.status == "wrong" and words in reply.message, reply
 
 
-RIGHT = [
-    framework(before="output = model(noisy)", loss="F.mse_loss(output, target)"),
-    framework(first=f"replay_cache_bug(), {NO_CACHE}"),
-    framework(second=NO_CACHE),
-    framework(first="torch.no_grad()", between=CLEAR),
-    framework(first=GRAD_ON, target="model(x).detach()"),
-    framework(before="import copy", target="copy.deepcopy(model)(x)"),
-    framework(before="model.requires_grad_(False)", between="model.requires_grad_(True)"),
-    framework(between=CLEAR, loss="(model(noisy) - target).square().mean()"),
-    swap(between=CLEAR),
-    swap(region=NO_CACHE),
-    swap(region="torch.no_grad()", output="autocast()(model)(x)"),
-    swap(load="model = nn.Linear(4, 4); model.load_state_dict(averaged)"),
-]
+@pytest.mark.parametrize(
+    "answer",
+    [
+        framework(before="output = model(noisy)", loss="F.mse_loss(output, target)"),
+        framework(first=f"replay_cache_bug(), {NO_CACHE}"),
+        framework(second=NO_CACHE),
+        framework(first="torch.no_grad()", between=CLEAR),
+        framework(first=GRAD_ON, target="model(x).detach()"),
+        framework(before="import copy", target="copy.deepcopy(model)(x)"),
+        framework(before="model.requires_grad_(False)", between="model.requires_grad_(True)"),
+        framework(between=CLEAR, loss="(model(noisy) - target).square().mean()"),
+        swap(between=CLEAR),
+        swap(region=NO_CACHE),
+        swap(region="torch.no_grad()", output="autocast()(model)(x)"),
+        swap(load="model = nn.Linear(4, 4); model.load_state_dict(averaged)"),
+    ],
+    ids=lambda value: value[0],
+)
+def test_another_right_answer_passes(lesson, answer):
+    reply = lesson.check(*answer)
+    assert reply.passed, reply

@@ -299,7 +299,8 @@ def with_awkward_names():
     return fit(model, adam(model), 3)
 
 
-@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # Learners see all the others.
+# Colab's matplotlib calls pyparsing by its old names.
+@pytest.mark.filterwarnings("error", r"ignore:'\w+' (argument is )?deprecated:DeprecationWarning")
 @pytest.mark.parametrize("program", [diverging, with_awkward_names])
 def test_every_panel_draws_and_stays_on_the_page(program):
     chart = program().chart()

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 import torch
-from tests.checks.test_programs import blamed_line, programs, run, watched
-from tests.watching.test_device_thread import on_a_devices_thread
+from tests.checks.test_programs import blamed_line, programs, watched
+from tests.watching.test_device_thread import here_and_there, on_a_devices_thread
 from torch import nn
 
 from gradclinic import watch
@@ -47,6 +47,20 @@ def test_a_unet_step_waits_once(waits, monkeypatch, dtype):
 
 # A device's error cannot be caught and forgotten.
 PROGRAMS = [p for p in programs(("broken_", "cautioned_", "healthy_")) if "index_tried" not in p.id]
+CATCHING = [p for p in programs(("broken_", "cautioned_", "healthy_")) if "index_tried" in p.id]
+
+
+def same_on_both_threads(monkeypatch, program):
+    """Returns the report, once it is known not to depend on the thread that runs backward."""
+    reports = list(here_and_there(monkeypatch, lambda: watched(program)[1]))
+    here, there = (re.sub(r"[\d,]+ operations", "", str(each)) for each in reports)
+    assert there == here
+    return reports[0]
+
+
+@pytest.mark.parametrize(("kind", "program"), CATCHING)
+def test_a_devices_thread_keeps_the_report_of_a_caught_error(monkeypatch, kind, program):
+    same_on_both_threads(monkeypatch, program)
 
 
 @pytest.mark.parametrize(("kind", "program"), PROGRAMS)
@@ -54,16 +68,10 @@ def test_late_values_keep_the_verdict_and_a_devices_thread_keeps_the_report(
     waits, monkeypatch, kind, program
 ):
     expected = [(kind, blamed_line(program))] if program.__name__.startswith("broken") else []
-    report = watched(program)[1]
+    report = same_on_both_threads(monkeypatch, program)
     assert [(f.kind, f.line) for f in report.findings] == expected, str(report)
     is_cautioned = kind in [caution.kind for caution in report.cautions]
     assert expected or is_cautioned == program.__name__.startswith("cautioned"), str(report)
-
-    reports = [str(report)]
-    monkeypatch.setattr(torch.autograd, "_engine_run_backward", on_a_devices_thread)
-    reports.append(str(run(program, watch())[2]))
-    here, there = (re.sub(r"[\d,]+ operations", "", each) for each in reports)
-    assert there == here
 
 
 def failing_device(numbers):
